@@ -1,0 +1,42 @@
+"""The best model with at most k features, on one process or across MPI ranks."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from psfit._version import __version__ as __version__
+from psfit.comm.launch import abort_job_on_uncaught_error, launcher_size
+
+if TYPE_CHECKING:
+    from psfit import solvers
+    from psfit.estimators.classifier import SparseClassifier
+    from psfit.estimators.persistence import load, save
+    from psfit.estimators.regressor import SparseRegressor
+    from psfit.io.frames import read
+
+__all__ = ["SparseClassifier", "SparseRegressor", "load", "read", "save", "solvers"]
+
+# Resolved on first use: scikit-learn alone takes a second to import.
+_HOMES = {
+    "SparseClassifier": "psfit.estimators.classifier",
+    "SparseRegressor": "psfit.estimators.regressor",
+    "load": "psfit.estimators.persistence",
+    "read": "psfit.io.frames",
+    "save": "psfit.estimators.persistence",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "solvers":
+        return import_module("psfit.solvers")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'psfit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+# A rank can fail before its first call into psfit, while the others already wait in theirs.
+if launcher_size() > 1:
+    abort_job_on_uncaught_error()

@@ -1,0 +1,3 @@
+"""The version of psfit."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,106 @@
+"""Ranks connected by MPI, which starts only when it is asked for."""
+
+import pickle
+from collections import Counter
+from typing import Any, TypeVar
+
+import numpy as np
+
+from psfit.comm.base import Communicator
+from psfit.comm.launch import (
+    MPIUnavailableError,
+    abort_job_on_uncaught_error,
+    launcher_size,
+    mark_shared,
+)
+from psfit.kernels import threads
+from psfit.kernels.arrays import Floats
+
+T = TypeVar("T")
+
+
+def load_mpi() -> Any:
+    """Start MPI and return ``mpi4py.MPI``."""
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        message = (
+            "no MPI library could be loaded. On a laptop run `pip install mpich`, which is "
+            "psfit's `mpich` extra; on a cluster load the site's MPI module"
+        )
+        raise MPIUnavailableError(message) from error
+    return MPI
+
+
+def library_name() -> str:
+    """The first line of the MPI library's description of itself."""
+    return " ".join(load_mpi().Get_library_version().splitlines()[0].strip("\0").split())
+
+
+def connect(comm: Any) -> Communicator:
+    """A communicator, with a fresh traffic count, for None, "world" or an mpi4py communicator."""
+    if comm is None:
+        return Communicator()
+    if isinstance(comm, str) and comm == "world":
+        comm = load_mpi().COMM_WORLD
+        if comm.size == 1 and launcher_size() > 1:
+            raise mark_shared(
+                MPIUnavailableError(
+                    f"the launcher started {launcher_size()} ranks, but each is alone in "
+                    f"{library_name()}. The launcher belongs to another MPI: use the mpirun "
+                    "that came with this library (`psfit doctor` shows both)"
+                )
+            )
+    elif not hasattr(comm, "Allreduce"):
+        raise ValueError(f"comm must be None, 'world' or an mpi4py communicator, not {comm!r}")
+    return MPICommunicator(comm) if comm.size > 1 else Communicator()
+
+
+class MPICommunicator(Communicator):
+    """The ranks of an mpi4py communicator."""
+
+    def __init__(self, comm: Any) -> None:
+        super().__init__()
+        self._mpi = load_mpi()
+        self._comm = comm
+        self.rank, self.size = comm.rank, comm.size
+        abort_job_on_uncaught_error()
+
+    def _count(self, payload: int) -> None:
+        self.traffic.rounds += 1
+        self.traffic.bytes += payload
+
+    def sum(self, array: Floats) -> Floats:
+        array = np.ascontiguousarray(array, dtype=np.float64)
+        self._count(array.nbytes)
+        self._comm.Allreduce(self._mpi.IN_PLACE, array)
+        return array
+
+    def sum_to_root(self, array: Floats) -> Floats:
+        array = np.ascontiguousarray(array, dtype=np.float64)
+        self._count(array.nbytes)
+        if self.rank == 0:
+            self._comm.Reduce(self._mpi.IN_PLACE, array)
+        else:
+            self._comm.Reduce(array, None)
+        return array
+
+    def broadcast(self, value: T) -> T:
+        payload = pickle.dumps(value) if self.rank == 0 else b""
+        self._count(len(payload))
+        payload = self._comm.bcast(payload)
+        return value if self.rank == 0 else pickle.loads(payload)
+
+    def collect(self, value: T) -> list[T]:
+        payload = pickle.dumps(value)
+        self._count(len(payload))
+        return [pickle.loads(item) for item in self._comm.allgather(payload)]
+
+    def share_of_cores(self) -> int:
+        # A core is split among the ranks that may use it, so pinned ranks keep all of theirs.
+        host = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED)
+        mine = threads.usable_cores()
+        users = Counter(core for cores in MPICommunicator(host).collect(mine) for core in cores)
+        host.Free()
+        self._count(len(pickle.dumps(mine)))
+        return max(1, int(sum(1 / users[core] for core in mine) + 1e-9))

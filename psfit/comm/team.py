@@ -1,0 +1,65 @@
+"""Rank 0 decides, every rank computes.
+
+Arithmetic repeated on several hosts can differ in the last bit, and one differing branch would
+hang the job. So a search runs on rank 0 alone, which broadcasts each request for sums over rows.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from psfit.comm.base import Communicator
+from psfit.comm.launch import is_shared
+from psfit.kernels.arrays import Floats
+
+T = TypeVar("T")
+
+
+class Team:
+    """Named routines that every rank holds, run at rank 0's request."""
+
+    def __init__(self, comm: Communicator, routines: Mapping[str, Callable[..., Any]]) -> None:
+        self._comm = comm
+        self._routines = routines
+
+    def sum(self, name: str, *args: Any) -> Floats:
+        """The sum over ranks of the array that a routine returns. It must not communicate."""
+        if self._comm.size == 1:
+            return self._routines[name](*args)
+        return self._serve(*self._comm.broadcast(("sum", name, args)))
+
+    def together(self, name: str, *args: Any) -> Any:
+        """Rank 0's result of a routine that communicates, and agrees on errors, by itself."""
+        return self._serve(*self._comm.broadcast(("together", name, args)))
+
+    def lead(self, leader: Callable[[], T]) -> T:
+        """Run `leader` on rank 0 while the others serve it. All get its result, or its error."""
+        if self._comm.size == 1:
+            return leader()
+        if self._comm.rank > 0:
+            return self._follow()
+        try:
+            result = leader()
+        except Exception as error:
+            if is_shared(error):
+                raise
+            self._comm.broadcast(("failed", "", ()))
+            raise self._comm.shared_error(error) from error
+        self._comm.broadcast(("done", "", (result,)))
+        return result
+
+    def _follow(self) -> Any:
+        while True:
+            request: Any = self._comm.broadcast(None)
+            kind, name, args = request
+            if kind == "done":
+                return args[0]
+            if kind == "failed":
+                raise self._comm.shared_error(None)
+            self._serve(kind, name, args)
+
+    def _serve(self, kind: str, name: str, args: tuple[Any, ...]) -> Any:
+        if kind == "together":
+            return self._routines[name](*args)
+        with self._comm.agreed():
+            part = self._routines[name](*args)
+        return self._comm.sum_to_root(part)

@@ -1,0 +1,14 @@
+"""Array types and the tolerances that decide ties and rank."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+
+# Values this close, relatively, tie, so that rounding (which varies with ranks and threads)
+# never decides between them.
+TIE = 1e-9
+# A column is dependent once the others leave less than this share of its squared length.
+DEPENDENT = 1e-11

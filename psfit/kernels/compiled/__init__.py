@@ -1,0 +1,36 @@
+"""Numba kernels. `psfit.kernels.reference` documents what each computes."""
+
+from psfit.kernels.compiled.dense import dense_moments, gather
+from psfit.kernels.compiled.projection import bilinear_step, first_best, top_k
+from psfit.kernels.compiled.sparse import (
+    sparse_gram,
+    sparse_moments,
+    sparse_times,
+    sparse_transposed_times,
+)
+from psfit.kernels.compiled.swaps import (
+    block_gains,
+    condition_blocks,
+    entry_gains,
+    pivot_in,
+    pivot_out,
+    trade_gains,
+)
+
+__all__ = [
+    "bilinear_step",
+    "block_gains",
+    "condition_blocks",
+    "dense_moments",
+    "entry_gains",
+    "first_best",
+    "gather",
+    "pivot_in",
+    "pivot_out",
+    "sparse_gram",
+    "sparse_moments",
+    "sparse_times",
+    "sparse_transposed_times",
+    "top_k",
+    "trade_gains",
+]

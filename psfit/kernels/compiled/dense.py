@@ -1,0 +1,124 @@
+"""Passes over a dense X, in the order in which it lies in memory."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from psfit.kernels import threads
+from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.compiled.jit import jit
+
+
+def _read_only(X: NDArray[Any]) -> NDArray[Any]:
+    """Numba compiles anew for each writeable flag, so always show it the same one."""
+    view = X.view()
+    view.flags.writeable = False
+    return view
+
+
+def _lies_by_columns(X: NDArray[Any]) -> bool:
+    return abs(X.strides[0]) < abs(X.strides[1])
+
+
+def dense_moments(X: NDArray[Any], shift: Floats, weights: Floats, values: Floats) -> Floats:
+    X = _read_only(X)
+    n, p = X.shape
+    if _lies_by_columns(X):
+        parts = threads.split(
+            lambda a, z: _moments_by_columns(X.T[a:z], shift[a:z], weights, values), p, X.size
+        )
+        return np.hstack(parts)
+    parts = threads.split(
+        lambda a, z: _moments_by_rows(X[a:z], shift, weights[a:z], values[a:z]), n, X.size
+    )
+    return sum(parts[1:], parts[0])
+
+
+@jit
+def _moments_by_rows(X: NDArray[Any], shift: Floats, weights: Floats, values: Floats) -> Floats:
+    n, p = X.shape
+    sums = np.zeros((3, p))
+    first, second, product = sums[0], sums[1], sums[2]
+    # Four rows at a time, so that reading X and not updating the sums sets the pace.
+    for i in range(0, n - 3, 4):
+        x0, x1, x2, x3 = X[i], X[i + 1], X[i + 2], X[i + 3]
+        w0, w1, w2, w3 = weights[i], weights[i + 1], weights[i + 2], weights[i + 3]
+        v0, v1, v2, v3 = values[i], values[i + 1], values[i + 2], values[i + 3]
+        for j in range(p):
+            origin = shift[j]
+            d0, d1, d2, d3 = x0[j] - origin, x1[j] - origin, x2[j] - origin, x3[j] - origin
+            e0, e1, e2, e3 = w0 * d0, w1 * d1, w2 * d2, w3 * d3
+            first[j] += e0 + e1 + e2 + e3
+            second[j] += e0 * d0 + e1 * d1 + e2 * d2 + e3 * d3
+            product[j] += v0 * d0 + v1 * d1 + v2 * d2 + v3 * d3
+    for i in range(n - n % 4, n):
+        for j in range(p):
+            offset = X[i, j] - shift[j]
+            first[j] += weights[i] * offset
+            second[j] += weights[i] * offset * offset
+            product[j] += values[i] * offset
+    return sums
+
+
+@jit
+def _moments_by_columns(Xt: NDArray[Any], shift: Floats, weights: Floats, values: Floats) -> Floats:
+    p, n = Xt.shape
+    sums = np.empty((3, p))
+    for j in range(p):
+        column, origin = Xt[j], shift[j]
+        first = second = product = 0.0
+        for i in range(n):
+            offset = column[i] - origin
+            weighted = weights[i] * offset
+            first += weighted
+            second += weighted * offset
+            product += values[i] * offset
+        sums[0, j], sums[1, j], sums[2, j] = first, second, product
+    return sums
+
+
+def gather(
+    X: NDArray[Any], start: int, columns: Indices, centre: Floats, factor: Floats, scale: Floats
+) -> Floats:
+    X = _read_only(X)
+    if _lies_by_columns(X):
+        out = np.empty((len(columns), len(scale)))
+        _gather_by_columns(X.T, start, columns, centre, factor, scale, out)
+        return out.T
+    out = np.empty((len(scale), len(columns)))
+    _gather_by_rows(X, start, columns, centre, factor, scale, out)
+    return out
+
+
+@jit
+def _gather_by_rows(
+    X: NDArray[Any],
+    start: int,
+    columns: Indices,
+    centre: Floats,
+    factor: Floats,
+    scale: Floats,
+    out: Floats,
+) -> None:
+    for i in range(len(scale)):
+        source, target, row_scale = X[start + i], out[i], scale[i]
+        for j in range(len(columns)):
+            target[j] = (source[np.uintp(columns[j])] - centre[j]) * factor[j] * row_scale
+
+
+@jit
+def _gather_by_columns(
+    Xt: NDArray[Any],
+    start: int,
+    columns: Indices,
+    centre: Floats,
+    factor: Floats,
+    scale: Floats,
+    out: Floats,
+) -> None:
+    for j in range(len(columns)):
+        source, target = Xt[columns[j], start : start + len(scale)], out[j]
+        origin, column_scale = centre[j], factor[j]
+        for i in range(len(scale)):
+            target[i] = (source[i] - origin) * column_scale * scale[i]

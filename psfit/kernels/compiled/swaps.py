@@ -1,0 +1,142 @@
+"""Updating a tableau and scoring its moves."""
+
+import numpy as np
+
+from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.compiled.jit import jit
+
+
+@jit
+def _subtract(target: Floats, scale: float, source: Floats) -> None:
+    for j in range(len(source)):
+        target[j] -= scale * source[j]
+
+
+@jit
+def pivot_in(
+    A: Floats,
+    H: Floats,
+    b: Floats,
+    r: Floats,
+    d: Floats,
+    active: Indices,
+    size: int,
+    column: int,
+    row: Floats,
+) -> float:
+    rest = A[size]
+    for j in range(len(rest)):
+        rest[j] = row[j]
+    link = np.empty(size)
+    for i in range(size):
+        _subtract(rest, row[active[i]], A[i])
+        link[i] = A[i, column]
+    pivot = d[column]
+    inverse = 1 / pivot
+    step = r[column] * inverse
+    for j in range(len(rest)):
+        r[j] -= step * rest[j]
+        d[j] -= rest[j] * rest[j] * inverse
+        rest[j] *= inverse
+    for i in range(size):
+        _subtract(A[i], link[i], rest)
+        _subtract(H[i], -link[i] * inverse, link)
+        H[i, size] = H[size, i] = -link[i] * inverse
+        b[i] -= step * link[i]
+    H[size, size], b[size], active[size] = inverse, step, column
+    r[column] = d[column] = 0.0
+    return step * step * pivot / 2
+
+
+@jit
+def pivot_out(
+    A: Floats, H: Floats, b: Floats, r: Floats, d: Floats, active: Indices, size: int, slot: int
+) -> float:
+    inverse, coef, row = 1 / H[slot, slot], b[slot], A[slot]
+    for j in range(len(row)):
+        r[j] += coef * inverse * row[j]
+        d[j] += row[j] * row[j] * inverse
+    for i in range(size):
+        if i != slot:
+            link = H[i, slot] * inverse
+            _subtract(A[i], link, row)
+            _subtract(H[i], link, H[slot, :size])
+            b[i] -= link * coef
+    last = size - 1
+    moved = A[last]
+    for j in range(len(row)):
+        row[j] = moved[j]
+    for i in range(size):
+        H[slot, i] = H[last, i]
+    for i in range(size):
+        H[i, slot] = H[i, last]
+    b[slot], active[slot] = b[last], active[last]
+    return coef * coef * inverse / 2
+
+
+@jit
+def entry_gains(r: Floats, d: Floats, floor: Floats) -> Floats:
+    gains = np.empty(len(r))
+    for j in range(len(r)):
+        gain = r[j] * r[j] / (2 * d[j])
+        gains[j] = gain if d[j] > floor[j] else 0.0
+    return gains
+
+
+@jit
+def trade_gains(
+    A: Floats, H: Floats, b: Floats, r: Floats, d: Floats, floor: Floats, slots: Indices
+) -> Floats:
+    best = np.full(len(r), -np.inf)
+    for slot in slots:
+        row, inverse = A[slot], 1 / H[slot, slot]
+        step = b[slot] * inverse
+        cost = b[slot] * step
+        for j in range(len(r)):
+            freed = d[j] + row[j] * row[j] * inverse
+            pull = r[j] + row[j] * step
+            gain = (pull * pull / freed - cost) / 2
+            best[j] = gain if (freed > floor[j]) & (gain > best[j]) else best[j]
+    return best
+
+
+@jit
+def condition_blocks(blocks: Floats, A: Floats, rows: Floats, starts: Indices) -> Floats:
+    out = blocks.copy()
+    for i in range(len(rows)):
+        entry = 0
+        for group in range(len(starts) - 1):
+            for one in range(starts[group], starts[group + 1]):
+                for other in range(starts[group], starts[group + 1]):
+                    out[entry] -= rows[i, one] * A[i, other]
+                    entry += 1
+    return out
+
+
+@jit
+def block_gains(blocks: Floats, r: Floats, floor: Floats, starts: Indices, freed: Floats) -> Floats:
+    gains = np.zeros(len(starts) - 1)
+    widest = 0
+    for group in range(len(gains)):
+        widest = max(widest, starts[group + 1] - starts[group])
+    block, rest = np.empty((widest, widest)), np.empty(widest)
+    offset = 0
+    for group in range(len(gains)):
+        first, size = starts[group], starts[group + 1] - starts[group]
+        for one in range(size):
+            rest[one] = r[first + one]
+            for other in range(one, size):
+                total = blocks[offset + one * size + other]
+                for i in range(len(freed)):
+                    total += freed[i, first + one] * freed[i, first + other]
+                block[one, other] = total
+        offset += size * size
+        for j in range(size):
+            if block[j, j] > floor[first + j]:
+                gains[group] += rest[j] * rest[j] / (2 * block[j, j])
+                for one in range(j + 1, size):
+                    link = block[j, one] / block[j, j]
+                    rest[one] -= link * rest[j]
+                    for other in range(one, size):
+                        block[one, other] -= link * block[j, other]
+    return gains

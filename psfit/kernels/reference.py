@@ -1,0 +1,225 @@
+"""NumPy kernels: the specification of the compiled ones, and their fallback.
+
+Groups of entries are given by `starts`: group g is ``starts[g]:starts[g + 1]``.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from psfit.kernels.arrays import TIE, Floats, Indices
+
+__all__ = [
+    "bilinear_step",
+    "block_gains",
+    "condition_blocks",
+    "dense_moments",
+    "entry_gains",
+    "first_best",
+    "gather",
+    "pivot_in",
+    "pivot_out",
+    "sparse_gram",
+    "sparse_moments",
+    "sparse_times",
+    "sparse_transposed_times",
+    "top_k",
+    "trade_gains",
+]
+
+_BLOCK_ENTRIES = 1 << 17
+
+
+def dense_moments(X: NDArray[Any], shift: Floats, weights: Floats, values: Floats) -> Floats:
+    """Rows ``weights'D``, ``weights'D^2`` and ``values'D`` of ``D = X - shift``; shape (3, p).
+
+    A NaN or infinity anywhere in a column shows in its sums, whatever the weights.
+    """
+    sums = np.zeros((3, X.shape[1]))
+    step = max(1, _BLOCK_ENTRIES // max(1, X.shape[1]))
+    with np.errstate(invalid="ignore", over="ignore"):
+        for start in range(0, len(X), step):
+            rows = slice(start, start + step)
+            block = X[rows] - shift
+            weighted = weights[rows, None] * block
+            sums[0] += weighted.sum(axis=0)
+            sums[1] += (weighted * block).sum(axis=0)
+            sums[2] += values[rows] @ block
+    return sums
+
+
+def gather(
+    X: NDArray[Any], start: int, columns: Indices, centre: Floats, factor: Floats, scale: Floats
+) -> Floats:
+    """``scale[:, None] * (X[start:start + len(scale), columns] - centre) * factor`` in float64."""
+    return (X[start : start + len(scale), columns] - centre) * factor * scale[:, None]
+
+
+def sparse_moments(X: Any, weights: Floats, values: Floats) -> Floats:
+    """`dense_moments` of a CSC matrix, without a shift."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.stack([X.T @ weights, X.power(2).T @ weights, X.T @ values])
+
+
+def sparse_times(X: Any, coef: Floats) -> Floats:
+    """``X @ coef`` for a CSC matrix."""
+    return X @ coef
+
+
+def sparse_transposed_times(X: Any, values: Floats) -> Floats:
+    """``X' @ values`` for a CSC matrix."""
+    return X.T @ values
+
+
+def sparse_gram(left: Any, weights: Floats, right: Any) -> Floats:
+    """Dense ``left' diag(weights) right``, for a CSC `left` and a CSR `right`."""
+    return (left.multiply(weights[:, None]).T @ right).toarray()
+
+
+def top_k(values: Floats, k: int) -> Indices:
+    """Ascending positions of the k largest values: the support of the l0 projection.
+
+    Among values that tie with the k-th, the lowest positions win.
+    """
+    if k <= 0 or k >= len(values):
+        return np.arange(min(max(k, 0), len(values)))
+    edge = np.partition(values, len(values) - k)[len(values) - k]
+    slack = TIE * abs(edge) if np.isfinite(edge) else 0.0
+    chosen = values > edge + slack
+    tied = np.flatnonzero(~chosen & (values >= edge - slack))
+    chosen[tied[: k - chosen.sum()]] = True
+    return np.flatnonzero(chosen)
+
+
+def first_best(values: Floats, slack: float) -> int:
+    """The lowest position whose value is within `slack` of the largest."""
+    return int(np.argmax(values >= values.max() - slack))
+
+
+def bilinear_step(
+    w: Floats, s: Floats, v: float, ratio: float, starts: Indices
+) -> tuple[Floats, float]:
+    """Minimise ``|z - w|^2 + ratio (z's - t + v)^2`` subject to ``|z|_1 <= t``; return z and t.
+
+    ``|z|_1`` is the sum of the groups' lengths. If the constraint binds, ``z = soft(w + h s, h)``
+    where the threshold h is the root of ``h = ratio (|z|_1 - z's - v)``.
+    """
+    from scipy.optimize import brentq
+
+    def shrink(threshold: float) -> tuple[Floats, float]:
+        moved = w + threshold * s
+        lengths = np.sqrt(np.add.reduceat(moved * moved, starts[:-1]))
+        kept = np.maximum(lengths - threshold, 0.0)
+        share = kept / np.where(lengths > 0, lengths, 1.0)
+        return moved * np.repeat(share, np.diff(starts)), float(kept.sum())
+
+    def excess(threshold: float) -> float:
+        z, length = shrink(threshold)
+        return float(ratio * (length - z @ s - v) - threshold)
+
+    upper = excess(0.0)
+    if upper <= 0:
+        return w.copy(), float(w @ s + v)
+    if excess(upper) >= 0:
+        return shrink(upper)
+    return shrink(brentq(excess, 0.0, upper, xtol=1e-15 * upper))
+
+
+def pivot_in(
+    A: Floats,
+    H: Floats,
+    b: Floats,
+    r: Floats,
+    d: Floats,
+    active: Indices,
+    size: int,
+    column: int,
+    row: Floats,
+) -> float:
+    """Add `column`, whose Gram row is `row`, to a tableau in place; return the objective's fall.
+
+    For the support ``S = active[:size]`` of ``b'Gb/2 - c'b``: ``H = inv(G_SS)``, ``b = H c_S``,
+    ``A = H G_S.``, ``r = c - b'G_S.`` and ``d = diag(G) - colsum(A * G_S.)``.
+    """
+    rest = row - row[active[:size]] @ A[:size]
+    pivot = d[column]
+    link = np.append(A[:size, column], -1.0)
+    step = r[column] / pivot
+    A[size] = H[size] = H[:, size] = b[size] = 0.0
+    A[: size + 1] -= np.outer(link, rest / pivot)
+    H[: size + 1, : size + 1] += np.outer(link, link / pivot)
+    b[: size + 1] -= step * link
+    r -= step * rest
+    d -= rest * rest / pivot
+    r[column] = d[column] = 0.0
+    active[size] = column
+    return float(step * step * pivot / 2)
+
+
+def pivot_out(
+    A: Floats, H: Floats, b: Floats, r: Floats, d: Floats, active: Indices, size: int, slot: int
+) -> float:
+    """Remove ``active[slot]``, moving the last member there; return the objective's rise."""
+    pivot, coef, row = H[slot, slot], b[slot], A[slot].copy()
+    link = H[:size, slot] / pivot
+    r += coef / pivot * row
+    d += row * row / pivot
+    A[:size] -= np.outer(link, row)
+    H[:size, :size] -= np.outer(link, link * pivot)
+    b[:size] -= coef * link
+    last = size - 1
+    A[slot], b[slot], active[slot], H[slot] = A[last], b[last], active[last], H[last]
+    H[:, slot] = H[:, last]
+    return float(coef * coef / pivot / 2)
+
+
+def entry_gains(r: Floats, d: Floats, floor: Floats) -> Floats:
+    """The fall ``r^2 / 2d`` from adding each column; 0 where d is not above `floor`."""
+    return np.divide(r * r, 2 * d, out=np.zeros_like(r), where=d > floor)
+
+
+def trade_gains(
+    A: Floats, H: Floats, b: Floats, r: Floats, d: Floats, floor: Floats, slots: Indices
+) -> Floats:
+    """For each column j, the largest fall from trading it for a member i among `slots`.
+
+    That is half of ``(r_j + A_ij b_i / H_ii)^2 / (d_j + A_ij^2 / H_ii) - b_i^2 / H_ii``, or minus
+    infinity where no denominator is above `floor`.
+    """
+    best = np.full(len(r), -np.inf)
+    for slot in slots:
+        row, pivot, coef = A[slot], H[slot, slot], b[slot]
+        freed = d + row * row / pivot
+        gains = entry_gains(r + coef / pivot * row, freed, floor) - coef * coef / pivot / 2
+        best = np.maximum(best, np.where(freed > floor, gains, -np.inf))
+    return best
+
+
+def condition_blocks(blocks: Floats, A: Floats, rows: Floats, starts: Indices) -> Floats:
+    """Each group's ``G_gg - G_Sg' A_g``; `blocks` holds the ``G_gg`` flattened end to end."""
+    explained = [(rows[:, a:z].T @ A[:, a:z]).ravel() for a, z in pairwise(starts)]
+    return blocks - np.concatenate(explained)
+
+
+def block_gains(blocks: Floats, r: Floats, floor: Floats, starts: Indices, freed: Floats) -> Floats:
+    """Each group's ``r_g' inv(D_g + Q_g'Q_g) r_g / 2``, for conditioned `blocks` D and `freed` Q.
+
+    Columns whose pivot is not above `floor` are left out.
+    """
+    gains = np.zeros(len(starts) - 1)
+    offset = 0
+    for group, (a, z) in enumerate(pairwise(starts)):
+        size = z - a
+        block = blocks[offset : offset + size * size].reshape(size, size)
+        block = block + freed[:, a:z].T @ freed[:, a:z]
+        rest = r[a:z].copy()
+        offset += size * size
+        for j in range(size):
+            if block[j, j] > floor[a + j]:
+                link = block[j] / block[j, j]
+                gains[group] += rest[j] ** 2 / block[j, j] / 2
+                rest -= rest[j] * link
+                block -= np.outer(block[j], link)
+    return gains
