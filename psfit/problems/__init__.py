@@ -1,0 +1,1 @@
+"""What is solved: losses, sparsity sets, design matrices and generated problems."""

@@ -1,0 +1,34 @@
+"""Checks of settings, each raising a ValueError that names the argument."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+
+def require_integer(name: str, value: Any, *, least: int = 0) -> None:
+    """`value` is an integer of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
+
+
+def require_number(name: str, value: Any, *, positive: bool = False) -> None:
+    """`value` is finite and not negative, or above zero if it must be `positive`."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not 0 <= value < math.inf or (positive and value == 0):
+        bound = "above 0" if positive else "of at least 0"
+        raise ValueError(f"{name} must be a finite number {bound}, not {value!r}")
+
+
+def require_flag(name: str, value: Any) -> None:
+    """`value` is True or False."""
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+
+
+def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    """`value` is one of the strings `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

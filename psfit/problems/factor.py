@@ -1,0 +1,52 @@
+"""Solving with symmetric positive semi-definite matrices."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.linalg import lapack
+
+from psfit.kernels.arrays import DEPENDENT, Floats
+
+Solve = Callable[[Floats], Floats]
+
+# Above this many columns nothing square is formed, and systems go to conjugate gradients.
+LARGEST_FACTOR = 4096
+
+
+class Cholesky:
+    """A factorisation of the rows and columns `kept`, which span all the others."""
+
+    def __init__(self, matrix: Floats) -> None:
+        self.size = len(matrix)
+        self.kept = np.arange(self.size)
+        if not self.size:
+            return
+        diagonal = matrix.diagonal()
+        self._lower, failed = lapack.dpotrf(matrix, lower=True)
+        if failed or not (self._lower.diagonal() ** 2 > 1e4 * DEPENDENT * diagonal).all():
+            # Pivot on the unit-diagonal form, tilted so that the lowest of equal columns wins.
+            tilt = 1 - 1e-4 * self.kept / self.size
+            scale = np.where(diagonal > 0, tilt / np.sqrt(np.maximum(diagonal, 1e-300)), 0.0)
+            scaled = matrix * scale * scale[:, None]
+            lower, order, rank, _ = lapack.dpstrf(scaled, tol=DEPENDENT, lower=True)
+            self.kept = order[:rank].astype(np.intp) - 1
+            self._lower = np.asfortranarray(np.tril(lower[:rank, :rank]) / scale[self.kept, None])
+
+    def __call__(self, right: Floats) -> Floats:
+        """A solution of ``matrix @ x = right`` that is zero outside `kept`."""
+        solution = np.zeros(self.size)
+        if len(self.kept):
+            solution[self.kept] = lapack.dpotrs(self._lower, right[self.kept], lower=True)[0]
+        return solution
+
+    def inverse_root(self) -> Floats:
+        """R such that ``R'R`` is the inverse of ``matrix[kept][:, kept]``."""
+        return lapack.dtrtri(self._lower, lower=True)[0] if len(self.kept) else np.empty((0, 0))
+
+
+def conjugate_gradients(times: Solve, size: int) -> Solve:
+    """An inexact solver for a matrix known by its products, accurate enough for Newton steps."""
+    from scipy.sparse.linalg import LinearOperator, cg
+
+    operator = LinearOperator((size, size), times, dtype=np.float64)
+    return lambda right: cg(operator, right, rtol=1e-3, maxiter=200)[0]

@@ -1,0 +1,77 @@
+"""Proximal steps: ``argmin f(x) + (rho/2) |x - centre|^2``."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from psfit.kernels.arrays import Floats
+from psfit.problems import newton
+from psfit.problems.factor import Cholesky, Solve, conjugate_gradients
+from psfit.problems.objective import LocalObjective
+
+Proximal = Callable[[Floats, float], Floats]
+
+# Wider than this, a rank's Hessian is applied and not formed.
+_LARGEST_LOCAL_HESSIAN = 2048
+
+
+def proximal_of(objective: LocalObjective, ridge: Floats, accuracy: float) -> Proximal:
+    """The proximal step of ``objective + x' diag(ridge) x / 2``, to a relative `accuracy`."""
+    if objective.loss.quadratic and objective.size <= _LARGEST_LOCAL_HESSIAN:
+        _, slopes, curvatures = objective.row_terms(np.zeros(objective.size))
+        hessian = objective.hessian(curvatures) + np.diag(ridge)
+        return QuadraticProximal(hessian, -objective.gradient(slopes))
+    return NewtonProximal(objective, ridge, accuracy)
+
+
+class QuadraticProximal:
+    """For ``f(x) = x'Gx/2 - c'x``: one factorisation for each value of rho."""
+
+    def __init__(self, hessian: Floats, linear: Floats) -> None:
+        self._hessian, self._linear = hessian, linear
+        self._rho = np.nan
+
+    def __call__(self, centre: Floats, rho: float) -> Floats:
+        if rho != self._rho:
+            shifted = self._hessian.copy()
+            shifted.flat[:: len(shifted) + 1] += rho
+            self._rho, self._solve = rho, Cholesky(shifted)
+        return self._solve(self._linear + rho * centre)
+
+
+class NewtonProximal:
+    """For any smooth f: Newton's method from the last answer, with the last Hessian."""
+
+    def __init__(self, objective: LocalObjective, ridge: Floats, accuracy: float) -> None:
+        self._objective, self._ridge, self._accuracy = objective, ridge, accuracy
+        self._point = np.zeros(objective.size)
+        self._rho = np.nan
+        self._solve: Solve | None = None
+
+    def __call__(self, centre: Floats, rho: float) -> Floats:
+        objective, ridge = self._objective, self._ridge
+
+        def evaluate(x: Floats, with_hessian: bool) -> tuple[float, Floats, Solve | None]:
+            value, slopes, curvatures = objective.row_terms(x)
+            value += float(x @ (ridge * x) + rho * (x - centre) @ (x - centre)) / 2
+            gradient = objective.gradient(slopes) + ridge * x + rho * (x - centre)
+            return value, gradient, self._solver(curvatures, ridge + rho) if with_hessian else None
+
+        found = newton.minimise(
+            evaluate,
+            self._point,
+            relative=self._accuracy**2,
+            absolute=0.0,
+            reuse=True,
+            solve=self._solve if rho == self._rho else None,
+        )
+        self._point, self._solve, self._rho = found.point, found.solve, rho
+        return found.point
+
+    def _solver(self, curvatures: Floats, shift: Floats) -> Solve:
+        objective = self._objective
+        if objective.size <= _LARGEST_LOCAL_HESSIAN:
+            return Cholesky(objective.hessian(curvatures) + np.diag(shift))
+        return conjugate_gradients(
+            lambda v: objective.hessian_times(curvatures, v) + shift * v, objective.size
+        )

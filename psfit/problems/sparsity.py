@@ -1,0 +1,103 @@
+"""The sparsity set: at most k groups of columns, some of them forced."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from psfit import kernels
+from psfit.kernels.arrays import Floats, Indices, Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Sparsity:
+    """Groups laid end to end, the forced ones first and the rest by their first column.
+
+    A lone column is a group of one. A working set is the restriction to some groups, which keep
+    their ids; vectors over a set follow the order of its `columns`.
+    """
+
+    #: The most groups in a model, forced ones included.
+    k: int
+    n_forced: int
+    #: Ascending ids, shape (groups,).
+    ids: Indices
+    #: Columns of X; group g holds ``columns[starts[g]:starts[g + 1]]``.
+    columns: Indices
+    starts: Indices
+
+    @classmethod
+    def build(
+        cls, k: int, usable: Mask, labels: Indices | None = None, forced: Sequence[int] = ()
+    ) -> "Sparsity":
+        """The set over the `usable` columns, given an integer group label for each column."""
+        p = len(usable)
+        leader = np.arange(p)
+        if labels is not None:
+            _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
+            leader = first[inverse]
+        forced_leaders = np.unique(leader[list(forced)])
+        if len(forced_leaders) > k:
+            raise ValueError(f"include forces {len(forced_leaders)} features, but k is only {k}")
+        order = np.where(np.isin(leader, forced_leaders), leader - p, leader)
+        columns = np.flatnonzero(usable)
+        columns = columns[np.argsort(order[columns], kind="stable")]
+        starts = np.flatnonzero(np.diff(order[columns], prepend=-p - 1, append=p))
+        starts = starts if len(columns) else np.zeros(1, np.intp)
+        n_forced = int((order[columns[starts[:-1]]] < 0).sum())
+        k = min(k - len(forced_leaders) + n_forced, len(starts) - 1)
+        return cls(k, n_forced, np.arange(len(starts) - 1), columns, starts)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def grouped(self) -> bool:
+        """Whether any group has several columns."""
+        return len(self.columns) > len(self.ids)
+
+    @cached_property
+    def sizes(self) -> Indices:
+        """Columns in each group."""
+        return np.diff(self.starts)
+
+    @cached_property
+    def widest_support(self) -> int:
+        """The most columns that k groups can have."""
+        if not self.grouped:
+            return self.k
+        return int(np.sort(self.sizes)[::-1][: self.k].sum())
+
+    def locate(self, ids: Indices) -> Indices:
+        """The positions in this set of the groups with these ids."""
+        return np.searchsorted(self.ids, ids)
+
+    def entries(self, groups: Indices) -> Indices:
+        """Positions in `columns` of the groups at these positions."""
+        if not self.grouped:
+            return groups
+        sizes = self.sizes[groups]
+        before = np.cumsum(sizes) - sizes
+        return np.repeat(self.starts[groups] - before, sizes) + np.arange(sizes.sum())
+
+    def restrict(self, groups: Indices) -> "Sparsity":
+        """The set over the groups at these ascending positions."""
+        starts = np.concatenate([[0], np.cumsum(self.sizes[groups])]).astype(np.intp)
+        n_forced = int(np.searchsorted(groups, self.n_forced))
+        columns = self.columns[self.entries(groups)]
+        return Sparsity(min(self.k, len(groups)), n_forced, self.ids[groups], columns, starts)
+
+    def totals(self, values: Floats) -> Floats:
+        """The sum of `values` over each group."""
+        return np.add.reduceat(values, self.starts[:-1]) if self.grouped else values
+
+    def lengths(self, vector: Floats) -> Floats:
+        """The Euclidean length of each group of `vector`."""
+        return np.sqrt(self.totals(vector * vector)) if self.grouped else np.abs(vector)
+
+    def largest(self, vector: Floats) -> Indices:
+        """Positions of the groups that the l0 projection of `vector` keeps."""
+        lengths = self.lengths(vector)
+        lengths[: self.n_forced] = np.inf
+        return kernels.top_k(lengths, self.k)

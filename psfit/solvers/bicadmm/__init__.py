@@ -1,0 +1,1 @@
+"""Bi-linear consensus ADMM."""

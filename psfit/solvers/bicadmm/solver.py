@@ -1,0 +1,220 @@
+"""The Bi-cADMM solver: its settings, and the route through its parts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from psfit.comm.base import Communicator
+from psfit.comm.team import Team
+from psfit.kernels.arrays import Indices
+from psfit.problems.checks import require_choice, require_flag, require_integer, require_number
+from psfit.problems.factor import LARGEST_FACTOR
+from psfit.problems.problem import Problem
+from psfit.problems.proximal import QuadraticProximal, proximal_of
+from psfit.problems.sparsity import Sparsity
+from psfit.solvers.bicadmm.iteration import Iteration, Schedule, State
+from psfit.solvers.driver import Driver
+from psfit.solvers.result import Result, Status
+from psfit.solvers.search.model import QuadraticModel
+from psfit.solvers.search.oracle import Fit, Oracle
+from psfit.solvers.search.shard import Shard
+from psfit.solvers.search.subset_search import SubsetSearch
+
+
+@dataclass(frozen=True, kw_only=True)
+class BiCADMM:
+    """Bi-linear consensus ADMM on a working set, followed by exact swaps and perturbation.
+
+    ``solver="bicadmm"`` is ``BiCADMM()`` and ``solver="auto"`` is ``BiCADMM(route="auto")``.
+
+    Parameters
+    ----------
+    route : "consensus" or "auto"
+        "consensus" iterates across the ranks: a local proximal step, one all-reduce and the
+        bilinear step. "auto" iterates on the working set's Gram block wherever the swaps need that
+        block anyway, which costs no messages and does not depend on the number of ranks.
+    working_set : bool
+        Iterate on the most promising columns, and add others as they are found to help.
+    swaps : bool
+        Trade features in and out, from the ADMM's support and from forward selection.
+    perturb : bool
+        Look beyond the swaps' local optimum, for as long as ``effort`` allows. Needs `swaps`.
+    rho_c, rho_b : float, optional
+        The first consensus and bilinear penalties. By default they follow the loss's curvature.
+    adapt : bool
+        Let the penalties change as it iterates.
+    tol : float
+        Bound on the relative consensus, dual and bilinear residuals. The coefficients come from an
+        exact refit, so it affects only the support.
+    max_iter : int
+        Iterations allowed in each run of the ADMM. Running out of them warns.
+    callback : callable, optional
+        Called with the state (iteration, x, z, u, s, t, v, rho_c, rho_b) after each iteration, on
+        each rank that iterates. It is not saved with a model.
+    """
+
+    route: str = "consensus"
+    working_set: bool = True
+    swaps: bool = True
+    perturb: bool = True
+    rho_c: float | None = None
+    rho_b: float | None = None
+    adapt: bool = True
+    tol: float = 1e-3
+    max_iter: int = 2000
+    callback: Callable[[State], None] | None = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        require_choice("route", self.route, ("consensus", "auto"))
+        for name in ("working_set", "swaps", "perturb", "adapt"):
+            require_flag(name, getattr(self, name))
+        for name in ("rho_c", "rho_b"):
+            if getattr(self, name) is not None:
+                require_number(name, getattr(self, name), positive=True)
+        require_number("tol", self.tol)
+        require_integer("max_iter", self.max_iter, least=1)
+        if self.perturb and not self.swaps:
+            raise ValueError("perturb=True needs swaps=True; pass perturb=False as well")
+
+    @classmethod
+    def bare(cls, **settings: object) -> "BiCADMM":
+        """The published iteration alone, on all columns; ``adapt=False`` fixes its penalties."""
+        return cls(working_set=False, swaps=False, perturb=False, **settings)  # type: ignore[arg-type]
+
+    def solve(self, problem: Problem, comm: Communicator, driver: Driver | None = None) -> Result:
+        """The same result on every rank. Collective."""
+        run = _Run(self, problem, comm, driver or Driver())
+        return run.team.lead(run.lead)
+
+
+class _Run:
+    """One fit. Rank 0 leads it, and every rank takes part in `_iterate_together`."""
+
+    def __init__(
+        self, settings: BiCADMM, problem: Problem, comm: Communicator, driver: Driver
+    ) -> None:
+        self._settings, self._problem, self._comm, self._driver = settings, problem, comm, driver
+        self._schedule = Schedule(
+            settings.rho_c,
+            settings.rho_b,
+            settings.adapt,
+            settings.tol,
+            settings.max_iter,
+            settings.callback,
+        )
+        self._shard = Shard(problem.local)
+        self.team = Team(comm, {**self._shard.routines(), "iterate": self._iterate_together})
+        self._exhausted = False
+
+    def lead(self) -> Result:
+        problem, driver = self._problem, self._driver
+        oracle = Oracle(problem, self.team)
+        found, method = self._search(oracle)
+        with driver.phase("refit"):
+            fit = oracle.polish(found)
+            driver.record(fit.objective)
+
+        status, warnings = Status.CONVERGED, []
+        if driver.timed_out:
+            status = Status.TIME_LIMIT
+        elif self._exhausted:
+            status = Status.MAX_ITER
+            warnings.append(
+                f"Bi-cADMM ran out of iterations (max_iter={self._settings.max_iter}), so a better "
+                "support may have been missed. Raise max_iter or tol in BiCADMM."
+            )
+        if _diverges(problem, found, fit):
+            warnings.append(
+                "The chosen features separate the classes, so the coefficients have no finite "
+                "optimum and their size is arbitrary. Set l2 above 0."
+            )
+        coef, intercept = problem.in_user_units(fit.point.columns, fit.point.theta)
+        design = problem.local.design
+        return Result(
+            coef,
+            intercept,
+            fit.objective,
+            status,
+            method,
+            problem.n_samples,
+            passes=design.reads.entries / max(1, design.entries),
+            warnings=warnings,
+            history=driver.history,
+        )
+
+    def _search(self, oracle: Oracle) -> tuple[Fit, str]:
+        settings, driver, sparsity = self._settings, self._driver, self._problem.sparsity
+        nothing_to_choose = sparsity.k == sparsity.n_forced or not oracle.null.objective
+        if nothing_to_choose or (sparsity.k == len(sparsity) and settings.route == "auto"):
+            size = sparsity.n_forced if nothing_to_choose else sparsity.k
+            with driver.phase("refit"):
+                return oracle.refit(sparsity.ids[:size], oracle.null), "refit"
+
+        swaps = settings.swaps and sparsity.widest_support <= LARGEST_FACTOR
+        on_gram = settings.route == "auto" and swaps
+        parts = {
+            "working set": settings.working_set,
+            "bicadmm (gram)" if on_gram else "bicadmm (consensus)": True,
+            "swaps": swaps,
+            "perturbation": swaps and settings.perturb,
+        }
+        search = SubsetSearch(
+            oracle,
+            driver,
+            partial(self._propose, on_gram),
+            working_set=settings.working_set,
+            swaps=swaps,
+        )
+        with driver.phase("working set"):
+            search.begin(self._starting_groups())
+            search.alternate()
+        if swaps:
+            with driver.phase("swaps"):
+                scores = search.swap()
+            if settings.perturb:
+                with driver.phase("perturbation"):
+                    search.perturb(scores)
+        return search.fit, " + ".join(name for name, ran in parts.items() if ran)
+
+    def _starting_groups(self) -> Indices:
+        """The forced groups, and the largest of a warm start."""
+        problem, start = self._problem, self._driver.control.start
+        sparsity = problem.sparsity
+        if start is None:
+            return sparsity.ids[: sparsity.n_forced]
+        coef = start[sparsity.columns, 0] / problem.factor[sparsity.columns]
+        groups = sparsity.largest(coef)
+        return groups[(groups < sparsity.n_forced) | (sparsity.lengths(coef)[groups] > 0)]
+
+    def _propose(self, on_gram: bool, model: QuadraticModel, groups: Indices) -> Indices:
+        """The ids of the support at which the ADMM ends, among these groups of the model."""
+        core, places = model.sparsity.restrict(groups), model.sparsity.entries(groups)
+        curvature = max(float(np.median(model.expansion.diagonal[places])), 1e-100)
+        with self._driver.phase("admm"):
+            if on_gram and len(places) <= 2 * LARGEST_FACTOR:
+                iteration = Iteration(core, 0, curvature, self._schedule, Communicator())
+                proximal = QuadraticProximal(model.rows(places)[:, places], model.terms[1][places])
+                chosen, converged = iteration.run(proximal, self._driver), iteration.converged
+            else:
+                chosen, converged = self.team.together("iterate", core, curvature)
+        self._exhausted |= not converged
+        return core.ids[chosen]
+
+    def _iterate_together(self, core: Sparsity, curvature: float) -> tuple[Indices, bool]:
+        comm, lead = self._comm, self._problem.local.n_intercepts
+        with comm.agreed():
+            ridge = np.append(np.zeros(lead), self._problem.ridge[core.columns]) / comm.size
+            objective = self._shard.restricted(core.columns)
+            proximal = proximal_of(objective, ridge, accuracy=max(self._settings.tol / 10, 1e-12))
+        iteration = Iteration(core, lead, curvature, self._schedule, comm)
+        return iteration.run(proximal, self._driver), iteration.converged
+
+
+def _diverges(problem: Problem, rough: Fit, polished: Fit) -> bool:
+    """Whether a classifier without a ridge fits perfectly, or still moves when it is polished."""
+    if not problem.local.loss.classifies or problem.ridge.any():
+        return False
+    growth = np.linalg.norm(polished.point.theta) - np.linalg.norm(rough.point.theta)
+    return bool(polished.objective <= 1e-8 * problem.null_objective or growth > 0.05)

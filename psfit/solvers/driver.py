@@ -1,0 +1,91 @@
+"""The loop that every solver runs in: limits, history, timings and progress."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+from psfit.comm.base import Communicator
+from psfit.kernels.arrays import Floats
+from psfit.problems.problem import Problem
+from psfit.solvers.result import Result, Step
+
+
+@dataclass(frozen=True)
+class Control:
+    """What the user asks of a fit, whichever solver runs it."""
+
+    effort: str = "normal"
+    seed: int = 0
+    time_limit: float | None = None
+    #: Coefficients (features, outputs) whose support is a starting point.
+    start: Floats | None = None
+    progress: Callable[[Step], None] | None = None
+
+
+class Driver:
+    """One fit's clock and record."""
+
+    def __init__(self, control: Control | None = None) -> None:
+        self.control = control or Control()
+        self.history: list[Step] = []
+        self.timings: dict[str, float] = {}
+        #: Whether the time limit has cut anything short.
+        self.timed_out = False
+        self._began = self._switched = time.perf_counter()
+        self._phase = ""
+
+    def elapsed(self) -> float:
+        """Seconds since the fit began."""
+        return time.perf_counter() - self._began
+
+    def expired(self) -> bool:
+        """Whether this rank's clock has passed the time limit. Ask only with work left to do."""
+        limit = self.control.time_limit
+        self.timed_out = self.timed_out or (limit is not None and self.elapsed() > limit)
+        return self.timed_out
+
+    def rounds(self, limit: int, stop: Callable[[], bool] | None = None) -> Iterator[int]:
+        """Count up to `limit`, ending early on the time limit but never before the first round.
+
+        Clocks differ, so a loop that several ranks run passes its own agreed `stop` test.
+        """
+        stop = stop or self.expired
+        for index in range(limit):
+            if index and stop():
+                return
+            yield index
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Name the work in the block; time in a nested phase counts for that phase alone."""
+        outer = self._switch(name)
+        try:
+            yield
+        finally:
+            self._switch(outer)
+
+    def record(
+        self, objective: float | None = None, *, keep: bool = True, **residuals: float
+    ) -> None:
+        """Report progress, and `keep` it in the history."""
+        step = Step(self._phase, self.elapsed(), objective, residuals)
+        if keep:
+            self.history.append(step)
+        if self.control.progress:
+            self.control.progress(step)
+
+    def _switch(self, name: str) -> str:
+        now, previous = time.perf_counter(), self._phase
+        if previous:
+            self.timings[previous] = self.timings.get(previous, 0.0) + now - self._switched
+        self._phase, self._switched = name, now
+        return previous
+
+
+class Solver(Protocol):
+    """Frozen settings with one method."""
+
+    def solve(self, problem: Problem, comm: Communicator, driver: Driver | None = None) -> Result:
+        """The same result on every rank. Collective."""

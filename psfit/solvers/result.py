@@ -1,0 +1,57 @@
+"""What a solver returns."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from psfit.comm.base import Traffic
+from psfit.kernels.arrays import Floats
+
+
+class Status(StrEnum):
+    """Why a solver stopped. More values may be added."""
+
+    CONVERGED = "converged"
+    MAX_ITER = "max_iter"
+    TIME_LIMIT = "time_limit"
+
+
+@dataclass(frozen=True)
+class Step:
+    """One entry of a fit's history."""
+
+    phase: str
+    seconds: float
+    #: None where it is not computed, as inside the ADMM iteration.
+    objective: float | None = None
+    residuals: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Result:
+    """A fitted model and how it was reached. All but `timings` and `traffic` agree across ranks."""
+
+    #: In the user's units; shapes (features, outputs) and (outputs,).
+    coef: Floats = field(repr=False)
+    intercept: Floats = field(repr=False)
+    objective: float
+    status: Status
+    #: The parts that ran, joined by "+".
+    method: str
+    n_samples: int
+    #: None unless a valid bound is known.
+    lower_bound: float | None = None
+    #: Entries of X that rank 0 read, as a multiple of those it holds.
+    passes: float = 0.0
+    #: Things that the user should act on, each with its remedy.
+    warnings: list[str] = field(default_factory=list, repr=False)
+    history: list[Step] = field(default_factory=list, repr=False)
+    #: Seconds by phase.
+    timings: dict[str, float] = field(default_factory=dict, repr=False)
+    traffic: Traffic = field(default_factory=Traffic)
+
+    @property
+    def gap(self) -> float | None:
+        """``(objective - lower_bound) / |objective|``, or None without a bound."""
+        if self.lower_bound is None:
+            return None
+        return (self.objective - self.lower_bound) / abs(self.objective) if self.objective else 0.0

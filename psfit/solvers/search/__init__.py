@@ -1,0 +1,1 @@
+"""Local search over supports: working sets, exact swaps and perturbation."""

@@ -1,0 +1,205 @@
+"""Descent to a support that no addition or single trade improves."""
+
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from psfit import kernels
+from psfit.kernels.arrays import Floats, Mask
+from psfit.problems.sparsity import Sparsity
+from psfit.solvers.driver import Driver
+from psfit.solvers.search.gains import Gains, exit_costs
+from psfit.solvers.search.model import QuadraticModel
+from psfit.solvers.search.oracle import Fit, Oracle
+from psfit.solvers.search.shard import Point
+from psfit.solvers.search.tableau import Tableau
+
+# How many of the best-ranked trades a refit tries before a support counts as a local optimum.
+_TRIALS = 8
+
+
+class Descent:
+    """Exact moves on one quadratic model. Tableaus passed in may be changed in place."""
+
+    def __init__(self, model: QuadraticModel, driver: Driver) -> None:
+        self.model, self.driver = model, driver
+        self.oracle: Oracle = model.oracle
+        self.sparsity: Sparsity = model.sparsity
+        #: Whether tableaus hold the true objective, and not only a model of it.
+        self.exact = self.oracle.quadratic
+        self._optima: set[frozenset[int]] = set()
+
+    def start(self, groups: Iterable[int], near: Tableau | None = None) -> Tableau:
+        """A fresh tableau on these groups, free of accumulated rounding."""
+        return Tableau(self.model, groups)
+
+    def settle(self, tableau: Tableau) -> Tableau:
+        """A tableau whose objective can be trusted, after additions and removals."""
+        return tableau
+
+    def refreshed(self, tableau: Tableau) -> Tableau:
+        """A settled tableau, rid of the rounding that updates have piled up."""
+        return self.start(tableau.groups)
+
+    def worth_trying(self, tableau: Tableau, gains: Floats) -> Mask:
+        """Which of these predicted falls may be real."""
+        return gains > 2 * self.oracle.tolerance(tableau.objective)
+
+    def fit(self, tableau: Tableau) -> Fit:
+        """The fit on a tableau's support."""
+        ids = self.sparsity.ids[tableau.members()]
+        if not self.oracle.quadratic:
+            return self.oracle.refit(ids, self.model.expansion.fit)
+        order = np.argsort(tableau.active[: tableau.size])
+        point = Point(self.sparsity.columns[tableau.active[order]], tableau.b[order])
+        return Fit(ids, point, max(tableau.objective, 0.0))
+
+    def descend(self, tableau: Tableau) -> Tableau:
+        """Fill the support, and make the best trade until none helps."""
+        tableau = self.grow(tableau)
+        visited = set()  # rounding in a near-singular tableau could otherwise cycle
+        while (key := frozenset(tableau.groups)) not in self._optima and key not in visited:
+            if self.driver.expired():
+                return tableau
+            visited.add(key)
+            traded = self._trade(tableau) if self.can_fall(tableau) else None
+            if traded is None:
+                break
+            tableau = self.grow(traded)
+        self._optima.add(key)
+        return tableau
+
+    def grow(
+        self, tableau: Tableau, barred: Collection[int] = (), noise: Floats | None = None
+    ) -> Tableau:
+        """Forward selection up to k groups, none `barred`, with gains multiplied by `noise`."""
+        while (room := self.sparsity.k - len(tableau.groups)) > 0:
+            added = 0
+            while added < self._batch(room) and self._add_best(tableau, barred, noise):
+                added += 1
+            if not added:
+                break
+            tableau = self.settle(tableau)
+        return tableau
+
+    def tidy(self, tableau: Tableau) -> Tableau:
+        """Drop members that add nothing, and give each tie to the lowest group."""
+        slack = self.oracle.tolerance(tableau.objective)
+        before, trial = set(tableau.groups), tableau.copy()
+        while len(costs := exit_costs(trial)) and costs.min() <= slack:
+            trial.drop(trial.removable()[np.flatnonzero(costs <= slack)[-1]])
+        for _ in range(len(costs)):
+            gains = Gains.inside(trial)
+            tied = np.flatnonzero(np.abs(gains.trades()) <= slack).tolist()
+            pairs = ((group, gains.partner(group, slack)) for group in tied)
+            pair = next(((group, member) for group, member in pairs if group < member), None)
+            if pair is None:
+                break
+            trial.drop(pair[1])
+            trial.add(pair[0])
+        if trial.groups == before:
+            return tableau
+        trial = self.start(trial.groups, trial)
+        return trial if trial.objective <= tableau.objective + 2 * len(before) * slack else tableau
+
+    def _batch(self, room: int) -> int:
+        """How many groups to add before settling."""
+        return room
+
+    def can_fall(self, tableau: Tableau) -> bool:
+        """No loss is negative, but the quadratic model of another loss can be."""
+        return not self.oracle.quadratic or self.oracle.better(0.0, tableau.objective)
+
+    def _add_best(self, tableau: Tableau, barred: Collection[int], noise: Floats | None) -> bool:
+        gains = Gains.inside(tableau).entries()
+        for group in barred:
+            gains[group] = 0.0
+        if noise is not None:
+            gains *= noise
+        slack = self.oracle.tolerance(tableau.objective)
+        group = kernels.first_best(gains, slack)
+        if gains[group] <= slack or not self.can_fall(tableau):
+            return False
+        tableau.add(group)
+        return True
+
+    def _trade(self, tableau: Tableau) -> Tableau | None:
+        gains = Gains.inside(tableau)
+        trades, slack = gains.trades(), self.oracle.tolerance(tableau.objective)
+        group = kernels.first_best(trades, slack)
+        if trades[group] <= 2 * slack:
+            return None
+        tableau.drop(gains.partner(group, slack))
+        tableau.add(group)
+        return tableau
+
+
+class ConfirmedDescent(Descent):
+    """For other losses: the model at the current fit ranks the moves, and a refit confirms them."""
+
+    def __init__(self, model: QuadraticModel, driver: Driver) -> None:
+        super().__init__(model, driver)
+        self.exact = True
+        self._tried: dict[bytes, float] = {}
+
+    def start(self, groups: Iterable[int], near: Tableau | None = None) -> Tableau:
+        ids = self.sparsity.ids[sorted(groups)]
+        fit = (near.model if near else self.model).expansion.fit
+        return self._at(fit if np.array_equal(ids, fit.ids) else self.oracle.refit(ids, fit))
+
+    def settle(self, tableau: Tableau) -> Tableau:
+        return self.start(tableau.groups, tableau)
+
+    def refreshed(self, tableau: Tableau) -> Tableau:
+        return tableau
+
+    def worth_trying(self, tableau: Tableau, gains: Floats) -> Mask:
+        costs = exit_costs(tableau)
+        if len(tableau.groups) < self.sparsity.k or not len(costs):
+            return super().worth_trying(tableau, gains)
+        return gains > -_model_error(costs.min(), tableau.objective)
+
+    def fit(self, tableau: Tableau) -> Fit:
+        return tableau.model.expansion.fit
+
+    def _at(self, fit: Fit) -> Tableau:
+        known = fit is self.model.expansion.fit
+        model = self.model if known else QuadraticModel(self.oracle, self.sparsity, fit)
+        tableau = Tableau(model, self.sparsity.locate(fit.ids))
+        tableau.objective = fit.objective
+        return tableau
+
+    def _batch(self, room: int) -> int:
+        return (room + 1) // 2
+
+    def can_fall(self, tableau: Tableau) -> bool:
+        return self.oracle.better(0.0, self.fit(tableau).objective)
+
+    def _trade(self, tableau: Tableau) -> Tableau | None:
+        oracle, fit = self.oracle, self.fit(tableau)
+        gains, slack = Gains.inside(tableau), oracle.tolerance(fit.objective)
+        trades = gains.trades()
+        costs = dict(zip(tableau.removable(), exit_costs(tableau), strict=True))
+        for _ in range(_TRIALS):
+            group = kernels.first_best(trades, slack)
+            predicted, trades[group] = trades[group], -np.inf
+            if predicted == -np.inf:
+                break
+            member = gains.partner(group, slack)
+            if predicted <= -_model_error(costs[member], fit.objective):
+                continue
+            ids = self.sparsity.ids[sorted(tableau.groups - {member} | {group})]
+            if oracle.better(self._tried.get(ids.tobytes(), -np.inf), fit.objective):
+                trial = oracle.refit(ids, fit, cutoff=fit.objective)
+                self._tried[ids.tobytes()] = trial.objective
+                if oracle.better(trial.objective, fit.objective):
+                    return self._at(trial)
+        return None
+
+
+def _model_error(cost: float, objective: float) -> float:
+    """How wrong a trade's predicted fall may be, given the `cost` of the removal in it.
+
+    The neglected third-order term grows as the cost to the power 3/2.
+    """
+    return cost * min(1.0, 2 * (cost / max(objective, 1e-300)) ** 0.5)

@@ -1,0 +1,207 @@
+"""The global objective as rank 0 sees it: exact fits on a support, and expansions about them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from psfit.comm.team import Team
+from psfit.kernels.arrays import DEPENDENT, TIE, Floats, Indices
+from psfit.problems import newton
+from psfit.problems.factor import LARGEST_FACTOR, Cholesky, Solve, conjugate_gradients
+from psfit.problems.problem import Problem
+from psfit.problems.sparsity import Sparsity
+from psfit.solvers.search.shard import Point
+from psfit.solvers.search.work import Work
+
+# From this many columns on, a Hessian costs so much more than a gradient that it is reused.
+_REUSE_HESSIAN = 24
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """The best model on the groups with these ascending ids."""
+
+    ids: Indices
+    point: Point
+    objective: float
+    converged: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Expansion:
+    """Gradient and Hessian diagonal at a fit, on some columns, with the intercept minimised out."""
+
+    fit: Fit
+    columns: Indices
+    gradient: Floats
+    diagonal: Floats
+    #: Pivots at or below this are rounding error.
+    floor: Floats
+    #: Minimising out the intercept lowers the Hessian by the outer product of this vector.
+    coupling: Floats
+
+    def take(self, places: Indices) -> "Expansion":
+        """The expansion on the columns at these positions."""
+        vectors = self.gradient, self.diagonal, self.floor, self.coupling
+        return Expansion(self.fit, self.columns[places], *(vector[places] for vector in vectors))
+
+
+class Oracle:
+    """Asks the team for sums over rows, adds the ridge, and counts the work."""
+
+    def __init__(self, problem: Problem, team: Team) -> None:
+        self.problem = problem
+        self.quadratic = problem.local.loss.quadratic
+        self.work = Work(problem)
+        self._team = team
+        self._lead = problem.local.n_intercepts
+        self._focus: Indices | None = None
+        nothing = np.zeros(0, np.intp)
+        self.null = Fit(nothing, Point(nothing, problem.null_theta), problem.null_objective)
+
+    def tolerance(self, objective: float) -> float:
+        """The least fall from `objective` that is not a tie or rounding error."""
+        return TIE * abs(objective) + 1e-13 * self.null.objective
+
+    def better(self, one: float, other: float) -> bool:
+        """Whether the objective `one` is really below `other`."""
+        return one < other - self.tolerance(other)
+
+    def focus(self, columns: Indices) -> None:
+        """Announce many requests about these columns."""
+        self._focus = columns
+        self._team.sum("focus", columns)
+
+    def gradient(self, fit: Fit) -> Floats:
+        """The loss's gradient in every coefficient: one pass over X."""
+        if not len(fit.point.columns):
+            return self.problem.null_gradient
+        self.work.evaluation(len(self.problem.factor))
+        return self._team.sum("gradient", fit.point)
+
+    def expand(self, fit: Fit, columns: Indices | None = None) -> Expansion:
+        """The expansion on `columns`, by default all. A quadratic's is about the null model."""
+        problem = self.problem
+        chosen = np.arange(len(problem.factor)) if columns is None else columns
+        ridge, coupling = problem.ridge[chosen], np.zeros(len(chosen))
+        if self.quadratic:
+            gradient = problem.null_gradient[chosen]
+            return Expansion(
+                self.null, chosen, gradient, 1 + ridge, DEPENDENT * (1 + ridge), coupling
+            )
+        self.work.evaluation(len(chosen))
+        sums = self._team.sum("moments", fit.point, columns)
+        (curvature, _, slope), (means, squares, gradient) = sums[:, 0], sums[:, 1:]
+        if self._lead and curvature > 0:
+            coupling = means / np.sqrt(curvature)
+            gradient = gradient - means * (slope / curvature)
+        diagonal = squares + ridge
+        floor = np.maximum(DEPENDENT * diagonal, 1e-100)
+        return Expansion(fit, chosen, gradient, diagonal - coupling**2, floor, coupling)
+
+    def gram(self, left: Expansion | None, right: Expansion) -> Floats:
+        """A block of the loss's Hessian, without the ridge; square if `left` is None."""
+        width = len(right.columns)
+        self.work.product((width + 1) // 2 if left is None else len(left.columns), width)
+        block = self._team.sum(
+            "gram",
+            right.fit.point,
+            None if left is None else left.columns,
+            None if right.columns is self._focus else right.columns,
+        )
+        if self._lead:
+            block -= (left or right).coupling[:, None] * right.coupling
+        return block
+
+    def blocks(self, expansion: Expansion, sparsity: Sparsity) -> Floats:
+        """Each group's diagonal block of the objective's Hessian, flattened end to end."""
+        areas = sparsity.sizes**2
+        group = np.repeat(np.arange(len(sparsity)), areas)
+        within = np.arange(len(group)) - (np.cumsum(areas) - areas)[group]
+        row, column = sparsity.starts[group] + np.divmod(within, sparsity.sizes[group])
+        blocks = np.empty(len(group))
+        if sparsity.grouped:
+            wide = sparsity.restrict(np.flatnonzero(areas > 1))
+            self.work.product(int(wide.sizes.max()) + 32, len(wide.columns))
+            sums = self._team.sum("blocks", expansion.fit.point, wide.columns, wide.starts)
+            blocks[areas[group] > 1] = sums
+        blocks[row == column] = 0.0
+        blocks -= expansion.coupling[row] * expansion.coupling[column]
+        blocks[row == column] = expansion.diagonal
+        return blocks
+
+    def refit(self, ids: Indices, start: Fit, *, cutoff: float = np.inf) -> Fit:
+        """The best model on these groups, by Newton's method from the model `start`.
+
+        A fit that cannot get below `cutoff` is abandoned, with an objective still above it.
+        """
+        sparsity = self.problem.sparsity
+        columns = sparsity.columns[sparsity.entries(ids)]
+        return self._newton(ids, self._moved(start.point, columns), TIE, 1e-14, cutoff=cutoff)
+
+    def polish(self, fit: Fit) -> Fit:
+        """The same model to rounding level, its objective computed from the rows themselves."""
+        used = fit.point.theta[self._lead :] != 0
+        if not used.any():
+            return replace(self.null, ids=fit.ids)
+        point = self._moved(fit.point, fit.point.columns[used])
+        return self._newton(fit.ids, point, 1e-22, 1e-28, max_steps=12)
+
+    def _moved(self, point: Point, columns: Indices) -> Point:
+        """`point` on other columns: shared ones keep their coefficients, and new ones get zero."""
+        lead = self._lead
+        known = dict(zip(point.columns.tolist(), point.theta[lead:].tolist(), strict=True))
+        coef = [known.get(column, 0.0) for column in columns.tolist()]
+        return Point(columns, np.array([*point.theta[:lead], *coef], dtype=np.float64))
+
+    def _newton(
+        self,
+        ids: Indices,
+        start: Point,
+        relative: float,
+        absolute: float,
+        *,
+        cutoff: float = np.inf,
+        max_steps: int = 200,
+    ) -> Fit:
+        columns, size = start.columns, len(start.theta)
+        if not len(columns):
+            return replace(self.null, ids=ids)
+        ridge = np.zeros(size)
+        ridge[self._lead :] = self.problem.ridge[columns]
+
+        def evaluate(theta: Floats, with_hessian: bool) -> tuple[float, Floats, Solve | None]:
+            point, formed = Point(columns, theta), with_hessian and size <= LARGEST_FACTOR
+            self.work.evaluation(size)
+            sums = self._team.sum("derivatives", point, formed)
+            solve: Solve | None = None
+            if formed:
+                self.work.product(size // 2, size)
+                sums[1 + size :: size + 1] += ridge
+                solve = Cholesky(sums[1 + size :].reshape(size, size))
+            elif with_hessian:
+                solve = conjugate_gradients(
+                    lambda v: self._team.sum("hessian_times", point, v) + ridge * v, size
+                )
+            pull = ridge * theta
+            return float(sums[0] + pull @ theta / 2), sums[1 : 1 + size] + pull, solve
+
+        found = newton.minimise(
+            evaluate,
+            start.theta,
+            relative=relative,
+            absolute=absolute * self.null.objective,
+            reuse=size >= _REUSE_HESSIAN,
+            cutoff=cutoff,
+            max_steps=max_steps,
+        )
+        fit = Fit(ids, Point(columns, found.point), max(found.value, 0.0), found.converged)
+        if found.converged and isinstance(found.solve, Cholesky) and len(found.solve.kept) < size:
+            # A redundant column that began with a coefficient has kept it.
+            needed = np.isin(np.arange(self._lead, size), found.solve.kept)
+            if found.point[self._lead :][~needed].any():
+                lean = self._newton(
+                    ids, self._moved(fit.point, columns[needed]), relative, absolute
+                )
+                return fit if self.better(fit.objective, lean.objective) else lean
+        return fit

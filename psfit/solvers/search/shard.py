@@ -1,0 +1,127 @@
+"""The sums over its own rows that each rank computes for the search."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from psfit.kernels.arrays import Floats, Indices
+from psfit.problems.design import Design
+from psfit.problems.objective import LocalObjective
+
+# Small groups share one product of about this many columns.
+_BATCH_COLUMNS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """A model: theta (the intercept if it is a variable, then coefficients) on some columns."""
+
+    columns: Indices
+    theta: Floats
+
+
+class Shard:
+    """Answers requests about a local objective, remembering what successive ones share."""
+
+    def __init__(self, objective: LocalObjective) -> None:
+        self._objective = self._focus = objective
+        self._focus_key = np.arange(objective.design.shape[1]).tobytes()
+        self._place: Indices | None = None
+        self._support: tuple[bytes, LocalObjective] | None = None
+        self._terms: tuple[bytes, tuple[float, Floats, Floats]] | None = None
+
+    def routines(self) -> dict[str, Callable[..., Any]]:
+        """The requests that a team can make, by name."""
+        served = self.derivatives, self.hessian_times, self.gradient, self.moments
+        return {
+            routine.__name__: routine for routine in (*served, self.gram, self.blocks, self.focus)
+        }
+
+    def focus(self, columns: Indices) -> Floats:
+        """Prepare for many requests about these columns. There is nothing to sum."""
+        self._focus, self._support = self._objective, None  # frees the old copies first
+        self._focus, self._focus_key = self._objective.restrict(columns), columns.tobytes()
+        self._place = np.full(self._objective.design.shape[1], -1)
+        self._place[columns] = np.arange(len(columns))
+        return np.zeros(0)
+
+    def restricted(self, columns: Indices) -> LocalObjective:
+        """The objective on these columns alone."""
+        key = columns.tobytes()
+        if key == self._focus_key:
+            return self._focus
+        if self._support is None or self._support[0] != key:
+            self._support = None
+            source, places = self._source(columns)
+            self._support = key, source.restrict(places)
+        return self._support[1]
+
+    def derivatives(self, point: Point, with_hessian: bool) -> Floats:
+        """Value, gradient and optionally the Hessian in theta, end to end."""
+        objective = self.restricted(point.columns)
+        value, slopes, curvatures = self._row_terms(point)
+        parts = [np.array([value]), objective.gradient(slopes)]
+        if with_hessian:
+            parts.append(objective.hessian(curvatures).ravel())
+        return np.concatenate(parts)
+
+    def hessian_times(self, point: Point, direction: Floats) -> Floats:
+        """The product of the Hessian in theta with `direction`."""
+        return self.restricted(point.columns).hessian_times(self._curvatures(point), direction)
+
+    def gradient(self, point: Point) -> Floats:
+        """The gradient in every coefficient."""
+        return self._objective.design.transposed_times(self._row_terms(point)[1])
+
+    def moments(self, point: Point, columns: Indices | None) -> Floats:
+        """Rows ``h'Z``, ``h'Z^2`` and ``g'Z`` for curvatures h and slopes g; Z starts with ones."""
+        _, slopes, curvatures = self._row_terms(point)
+        design = self._objective.design if columns is None else self._view(columns)
+        sums = np.empty((3, 1 + design.shape[1]))
+        sums[:2, 0], sums[2, 0] = curvatures.sum(), slopes.sum()
+        sums[:, 1:] = design.moments(curvatures, slopes)
+        return sums
+
+    def gram(self, point: Point, left: Indices | None, right: Indices | None) -> Floats:
+        """A block of the Hessian. Without `left` it is square; without `right`, over the focus."""
+        design = self._focus.design if right is None else self._view(right)
+        return design.gram(self._curvatures(point), None if left is None else self._view(left))
+
+    def blocks(self, point: Point, columns: Indices, starts: Indices) -> Floats:
+        """Each group's diagonal block of the Hessian, flattened end to end."""
+        parts: list[Floats] = []
+        _, firsts = np.unique(starts[:-1] // _BATCH_COLUMNS, return_index=True)
+        for first, last in pairwise([*firsts, len(starts) - 1]):
+            edges = starts[first : last + 1]
+            gram = self.gram(point, None, columns[edges[0] : edges[-1]])
+            parts += [gram[a:z, a:z].ravel() for a, z in pairwise(edges - edges[0])]
+        return np.concatenate(parts)
+
+    def _source(self, columns: Indices) -> tuple[LocalObjective, Indices]:
+        if self._place is not None:
+            places = self._place[columns]
+            if places.min(initial=0) >= 0:
+                return self._focus, places
+        return self._objective, columns
+
+    def _view(self, columns: Indices) -> Design:
+        key = columns.tobytes()
+        if key == self._focus_key:
+            return self._focus.design
+        if self._support is not None and self._support[0] == key:
+            return self._support[1].design
+        source, places = self._source(columns)
+        return source.design.select(places)
+
+    def _row_terms(self, point: Point) -> tuple[float, Floats, Floats]:
+        key = point.columns.tobytes() + point.theta.tobytes()
+        if self._terms is None or self._terms[0] != key:
+            self._terms = key, self.restricted(point.columns).row_terms(point.theta)
+        return self._terms[1]
+
+    def _curvatures(self, point: Point) -> Floats:
+        objective = self._objective
+        return objective.weights if objective.loss.quadratic else self._row_terms(point)[2]

@@ -1,0 +1,52 @@
+"""Counted work, which stands in for the clock so that results repeat.
+
+A unit is about a nanosecond on one core. Costs depend on the global problem only, never on how
+many ranks or threads share it.
+"""
+
+from psfit.problems.problem import Problem
+
+_REQUEST = 30_000
+_MOVE = 5_000
+_MULTIPLY_ADD = 0.05
+_STREAMED_ENTRY = 0.2
+_LOSS_ROW = 20
+# Below this size a sparse matrix counts as dense, so that both forms take the same route.
+_SMALL_MATRIX = 2_000_000
+
+
+class Work:
+    """A running total, and the price of each operation."""
+
+    def __init__(self, problem: Problem) -> None:
+        n, p = problem.n_samples, len(problem.factor)
+        self.spent = 0.0
+        # Small problems all cost the same, so that weights and repeated rows take the same route.
+        self._rows = max(n, 64)
+        #: Rows of a dense column that costs as much as an average column here.
+        self.height = self._rows
+        if n * p > _SMALL_MATRIX:
+            self.height = min(self._rows, 5 * problem.entries // p + 1)
+
+    def product_cost(self, left: int, right: int) -> float:
+        """The price of a `left` x `right` block of the Hessian."""
+        per_row = _MULTIPLY_ADD * left * right + _STREAMED_ENTRY * (left + right)
+        return _REQUEST + self.height * per_row + left * right
+
+    def product(self, left: int, right: int) -> None:
+        """Count a block of the Hessian."""
+        self.spent += self.product_cost(left, right)
+
+    def evaluation(self, columns: int) -> None:
+        """Count the loss and its gradient on some columns."""
+        self.spent += (
+            _REQUEST + self._rows * _LOSS_ROW + 2 * _STREAMED_ENTRY * self.height * columns
+        )
+
+    def move(self, members: int, columns: int) -> None:
+        """Count one update or scan of a tableau."""
+        self.spent += _MOVE + 0.4 * (members + 2) * columns
+
+    def factorisation(self, members: int, columns: int) -> None:
+        """Count a tableau built afresh."""
+        self.spent += _REQUEST + (_MULTIPLY_ADD * members + 2) * members * columns
