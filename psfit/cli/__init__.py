@@ -1,0 +1,44 @@
+"""The ``psfit`` command. Each subcommand imports what it needs, so that ``--help`` is instant."""
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from importlib import import_module
+from io import StringIO
+
+from psfit.cli.parser import build_parser
+from psfit.cli.terminal import note
+from psfit.comm.launch import MPIUnavailableError, abort_job, is_shared, launcher_rank
+
+_USER_ERRORS = (ValueError, OSError, MemoryError, MPIUnavailableError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status: 2 for bad input, 1 for any other failure."""
+    speaks = launcher_rank() == 0
+    if speaks:
+        args = build_parser().parse_args(argv)
+    else:
+        with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+            args = build_parser().parse_args(argv)
+    try:
+        status: int = import_module(f"psfit.cli.{args.command}").run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        abort_job(130)
+        return 130
+    except Exception as error:
+        status = 2 if isinstance(error, _USER_ERRORS) else 1
+        if speaks or not (is_shared(error) or isinstance(error, MPIUnavailableError)):
+            if status == 2:
+                note(f"error: {str(error) or type(error).__name__}")
+            else:
+                traceback.print_exc()
+        if not is_shared(error):
+            abort_job(status)
+    return status

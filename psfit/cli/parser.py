@@ -1,0 +1,98 @@
+"""The command's options."""
+
+import argparse
+
+from psfit._version import __version__
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """The parser of ``psfit`` and its subcommands."""
+    parser = argparse.ArgumentParser(
+        prog="psfit",
+        description="Find the best model with at most k features. Under mpirun, each rank takes "
+        "its share of the rows.",
+    )
+    parser.add_argument("--version", action="version", version=f"psfit {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        # An abbreviation would stop working when a later option shares it.
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    _fit_options(command("fit", "choose and fit at most k columns of a CSV file"))
+    _predict_options(command("predict", "predict each row of a CSV file with a saved model"))
+    command("doctor", "show MPI, ranks, devices, BLAS and threads, and what to fix")
+    return parser
+
+
+def _fit_options(parser: argparse.ArgumentParser) -> None:
+    def columns(group: argparse._ArgumentGroup, flag: str, summary: str) -> None:
+        group.add_argument(
+            flag, nargs="+", action="extend", default=[], metavar="COLUMN", help=summary
+        )
+
+    data = parser.add_argument_group("data")
+    data.add_argument("data", metavar="DATA.csv", help="comma-separated UTF-8 text with a header")
+    data.add_argument(
+        "--target",
+        required=True,
+        metavar="COLUMN",
+        help="what to predict; rows without it are dropped",
+    )
+    data.add_argument("--sample-weight", metavar="COLUMN", help="the weight of each row")
+    columns(data, "--exclude", "columns to leave out")
+    columns(data, "--text", "columns to treat as categories although they hold numbers")
+
+    model = parser.add_argument_group("model")
+    model.add_argument(
+        "-k", type=int, required=True, help="the most columns to choose; a text column counts once"
+    )
+    model.add_argument(
+        "--loss",
+        choices=["squared", "logistic"],
+        help="default: logistic if the target is text or has two values, else squared",
+    )
+    model.add_argument("--l2", type=float, help="ridge penalty (default: 0, or 1e-4 for logistic)")
+    model.add_argument(
+        "--no-intercept", dest="fit_intercept", action="store_false", help="fit through the origin"
+    )
+    model.add_argument(
+        "--no-standardize",
+        dest="standardize",
+        action="store_false",
+        help="let the ridge act in the columns' own units",
+    )
+    columns(model, "--include", "columns that are always in the model; they count towards k")
+
+    search = parser.add_argument_group("search")
+    search.add_argument(
+        "--solver",
+        choices=["auto", "bicadmm"],
+        default="auto",
+        help="auto takes the cheapest route; bicadmm always iterates by consensus (default: auto)",
+    )
+    search.add_argument(
+        "--effort",
+        choices=["low", "normal", "high"],
+        default="normal",
+        help="how long to look for a better subset (default: normal)",
+    )
+    search.add_argument(
+        "--time-limit", type=float, metavar="SECONDS", help="then return the best model so far"
+    )
+    search.add_argument("--random-state", type=int, default=0, metavar="SEED", help="default: 0")
+    search.add_argument(
+        "--n-threads", type=int, metavar="N", help="per rank (default: its share of the cores)"
+    )
+
+    output = parser.add_argument_group("output")
+    output.add_argument("--out", metavar="MODEL.json", help="save the model")
+    output.add_argument("--json", action="store_true", help="print the result as JSON")
+    output.add_argument("--verbose", action="store_true", help="log each step to standard error")
+
+
+def _predict_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL.json", help="from `psfit fit --out` or psfit.save")
+    parser.add_argument("data", metavar="DATA.csv", help="holds the model's columns, in any order")
+    parser.add_argument("--proba", action="store_true", help="add each class's probability")
+    parser.add_argument("--out", metavar="FILE.csv", help="write here instead of standard output")

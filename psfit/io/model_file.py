@@ -1,0 +1,169 @@
+"""A fitted model, and its JSON file. docs/model-format.md describes the fields."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from psfit._version import __version__
+from psfit.comm.base import Traffic
+from psfit.io.atomic import write_text
+from psfit.io.encoding import Encoding
+from psfit.kernels.arrays import Indices
+from psfit.problems.losses import LOSSES
+from psfit.solvers.result import Result, Status
+
+FORMAT = "psfit-model"
+VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """What is needed to predict from raw columns, and how it was fitted."""
+
+    loss: str
+    encoding: Encoding
+    #: Ascending columns of the design matrix that are in the model.
+    chosen: Indices
+    #: The two labels of a classifier; a positive score predicts the second.
+    classes: np.ndarray | None
+    target: str | None
+    #: The estimator's arguments, as JSON values.
+    settings: dict[str, Any]
+    result: Result
+
+
+def write_model(model: Model, path: str | os.PathLike[str]) -> None:
+    """Write the model atomically."""
+    encoding, result, classes = model.encoding, model.result, model.classes
+    inputs = None
+    if encoding.names is not None:
+        inputs = [
+            {"name": name}
+            | ({"levels": encoding.levels[index]} if index in encoding.levels else {})
+            for index, name in enumerate(encoding.names)
+        ]
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "written_by": f"psfit {__version__}",
+        "loss": model.loss,
+        "target": model.target,
+        "classes": None
+        if classes is None
+        else {"values": classes.tolist(), "dtype": classes.dtype.str},
+        "intercept": result.intercept.tolist(),
+        "features": [
+            {
+                "column": column,
+                "name": encoding.name_of(column),
+                "coef": result.coef[column].tolist(),
+            }
+            for column in model.chosen.tolist()
+        ],
+        "result": summary(result) | {"warnings": result.warnings},
+        "settings": model.settings,
+        "n_inputs": encoding.n_inputs,
+        "inputs": inputs,
+    }
+    try:
+        text = json.dumps(document, indent=1, allow_nan=False, default=_plain)
+    except TypeError as error:
+        raise ValueError(f"this model cannot be saved: {error}") from error
+    write_text(path, text + "\n")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"{value!r} is not a number, a string or a boolean")
+
+
+def summary(result: Result) -> dict[str, Any]:
+    """A result's scalar fields, as JSON values."""
+    return {
+        "objective": result.objective,
+        "lower_bound": result.lower_bound,
+        "status": str(result.status),
+        "method": result.method,
+        "n_samples": result.n_samples,
+        "passes": result.passes,
+        "timings": result.timings,
+        "traffic": asdict(result.traffic),
+    }
+
+
+def read_model(path: str | os.PathLike[str]) -> Model:
+    """Read a model. A damaged file, or one from a later version, raises a ValueError."""
+    name = os.fspath(path)
+    with open(path, "rb") as file:
+        try:
+            document = json.load(file)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{name} is not a psfit model: it is not valid JSON") from error
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f"{name} is not a psfit model")
+    if document.get("version") != VERSION:
+        raise ValueError(
+            f"{name} has model format version {document.get('version')!r}, but psfit "
+            f"{__version__} reads version {VERSION}. Upgrade psfit to open it"
+        )
+    try:
+        return _parse(document)
+    except (KeyError, IndexError, TypeError, ValueError, OverflowError, MemoryError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise ValueError(f"{name} is a damaged psfit model: {cause}") from error
+
+
+def _parse(document: dict[str, Any]) -> Model:
+    loss, inputs = document["loss"], document["inputs"]
+    _expect(loss in LOSSES, f"the loss {loss!r} is unknown")
+    encoding = Encoding(int(document["n_inputs"]))
+    if inputs is not None:
+        _expect(len(inputs) == encoding.n_inputs, "inputs and n_inputs disagree")
+        levels = {
+            i: list(map(str, item["levels"])) for i, item in enumerate(inputs) if "levels" in item
+        }
+        encoding = Encoding(len(inputs), [str(item["name"]) for item in inputs], levels)
+
+    intercept = np.array(document["intercept"], dtype=np.float64)
+    _expect(intercept.shape == (1,), "there must be one intercept")
+    coef = np.zeros((len(encoding.sources), len(intercept)))
+    chosen = np.array([feature["column"] for feature in document["features"]], dtype=np.intp)
+    _expect(bool((np.diff(chosen, prepend=-1) > 0).all()), "the features are out of order")
+    for column, feature in zip(chosen.tolist(), document["features"], strict=True):
+        _expect(feature["name"] == encoding.name_of(column), "features and inputs disagree")
+        coef[column] = feature["coef"]
+    _expect(
+        bool(np.isfinite(coef).all() and np.isfinite(intercept).all()),
+        "a coefficient is not finite",
+    )
+
+    classes = None
+    if LOSSES[loss].classifies:
+        classes = np.array(document["classes"]["values"], dtype=document["classes"]["dtype"])
+        _expect(classes.shape == (2,), "there must be two classes")
+    stored = document["result"]
+    result = Result(
+        coef,
+        intercept,
+        float(stored["objective"]),
+        Status(stored["status"]),
+        str(stored["method"]),
+        int(stored["n_samples"]),
+        lower_bound=stored["lower_bound"],
+        passes=float(stored["passes"]),
+        warnings=list(stored["warnings"]),
+        timings=dict(stored["timings"]),
+        traffic=Traffic(**stored["traffic"]),
+    )
+    return Model(
+        loss, encoding, chosen, classes, document["target"], dict(document["settings"]), result
+    )
+
+
+def _expect(holds: bool, complaint: str) -> None:
+    if not holds:
+        raise ValueError(complaint)
