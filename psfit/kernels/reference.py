@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from psfit.kernels.arrays import TIE, Floats, Indices
 
 __all__ = [
+    "best_partner",
     "bilinear_step",
     "block_gains",
     "condition_blocks",
@@ -19,6 +20,7 @@ __all__ = [
     "entry_gains",
     "first_best",
     "gather",
+    "logistic_rows",
     "pivot_in",
     "pivot_out",
     "sparse_gram",
@@ -51,10 +53,20 @@ def dense_moments(X: NDArray[Any], shift: Floats, weights: Floats, values: Float
 
 
 def gather(
-    X: NDArray[Any], start: int, columns: Indices, centre: Floats, factor: Floats, scale: Floats
-) -> Floats:
-    """``scale[:, None] * (X[start:start + len(scale), columns] - centre) * factor`` in float64."""
-    return (X[start : start + len(scale), columns] - centre) * factor * scale[:, None]
+    X: NDArray[Any],
+    start: int,
+    columns: Indices,
+    centre: Floats,
+    factor: Floats,
+    scale: Floats,
+    out: Floats,
+) -> None:
+    """``out = scale[:, None] * (X[start:start + len(out), columns] - centre) * factor``."""
+    step = max(1, _BLOCK_ENTRIES // max(1, len(columns)))
+    for first in range(0, len(out), step):
+        last = min(first + step, len(out))
+        block = X[start + first : start + last, columns] - centre
+        out[first:last] = block * factor * scale[first:last, None]
 
 
 def sparse_moments(X: Any, weights: Floats, values: Floats) -> Floats:
@@ -76,6 +88,18 @@ def sparse_transposed_times(X: Any, values: Floats) -> Floats:
 def sparse_gram(left: Any, weights: Floats, right: Any) -> Floats:
     """Dense ``left' diag(weights) right``, for a CSC `left` and a CSR `right`."""
     return (left.multiply(weights[:, None]).T @ right).toarray()
+
+
+def logistic_rows(y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
+    """Value, slope and curvature in eta of ``log(1 + exp(eta)) - y eta``, for y in {0, 1}."""
+    # In terms of exp(-|eta|), nothing overflows and small slopes keep all their digits.
+    sign = 1 - 2 * y
+    wrong = sign * eta
+    odds = np.exp(-np.abs(eta))
+    likelier = 1 / (1 + odds)
+    rarer = odds * likelier
+    value = np.log1p(odds) + np.maximum(wrong, 0)
+    return value, sign * np.where(wrong > 0, likelier, rarer), rarer * likelier
 
 
 def top_k(values: Floats, k: int) -> Indices:
@@ -181,25 +205,51 @@ def entry_gains(r: Floats, d: Floats, floor: Floats) -> Floats:
 
 
 def trade_gains(
-    A: Floats, H: Floats, b: Floats, r: Floats, d: Floats, floor: Floats, slots: Indices
+    A: Floats,
+    H: Floats,
+    b: Floats,
+    r: Floats,
+    d: Floats,
+    floor: Floats,
+    slots: Indices,
+    least: float,
 ) -> Floats:
     """For each column j, the largest fall from trading it for a member i among `slots`.
 
-    That is half of ``(r_j + A_ij b_i / H_ii)^2 / (d_j + A_ij^2 / H_ii) - b_i^2 / H_ii``, or minus
-    infinity where no denominator is above `floor`.
+    That is half of ``(r_j + A_ij b_i / H_ii)^2 / (d_j + A_ij^2 / H_ii) - b_i^2 / H_ii``. Trades
+    count only with a denominator above `floor` and a fall above `least`; without one it is -inf.
     """
     best = np.full(len(r), -np.inf)
     for slot in slots:
         row, pivot, coef = A[slot], H[slot, slot], b[slot]
         freed = d + row * row / pivot
         gains = entry_gains(r + coef / pivot * row, freed, floor) - coef * coef / pivot / 2
-        best = np.maximum(best, np.where(freed > floor, gains, -np.inf))
+        best = np.maximum(best, np.where((freed > floor) & (gains > least), gains, -np.inf))
     return best
+
+
+def best_partner(
+    A: Floats,
+    H: Floats,
+    b: Floats,
+    r: Floats,
+    d: Floats,
+    floor: Floats,
+    slots: Indices,
+    column: int,
+    slack: float,
+) -> int:
+    """The first of `slots` whose trade for `column` is within `slack` of the best."""
+    link, coef, pivot = A[slots, column], b[slots], H[slots, slots]
+    freed = d[column] + link * link / pivot
+    gains = entry_gains(r[column] + link * coef / pivot, freed, floor[column : column + 1])
+    gains = np.where(freed > floor[column], gains - coef * coef / pivot / 2, -np.inf)
+    return int(slots[first_best(gains, slack)])
 
 
 def condition_blocks(blocks: Floats, A: Floats, rows: Floats, starts: Indices) -> Floats:
     """Each group's ``G_gg - G_Sg' A_g``; `blocks` holds the ``G_gg`` flattened end to end."""
-    explained = [(rows[:, a:z].T @ A[:, a:z]).ravel() for a, z in pairwise(starts)]
+    explained = [(rows[:, a:z].T @ A[: len(rows), a:z]).ravel() for a, z in pairwise(starts)]
     return blocks - np.concatenate(explained)
 
 

@@ -40,7 +40,7 @@ class DenseDesign:
         """A view of X about its heaviest row, so that a constant column is exactly zero."""
         n, p = X.shape
         origin = X[np.argmax(weights)].astype(np.float64) if n else np.zeros(p)
-        return cls(X, np.arange(p), origin, np.ones(p), max(X.nbytes // 6, 1 << 23), Reads())
+        return cls(X, np.arange(p), origin, np.ones(p), max(X.nbytes // 5, 1 << 23), Reads())
 
     def __post_init__(self) -> None:
         self.shape = (len(self.X), len(self.columns))
@@ -55,12 +55,7 @@ class DenseDesign:
         view = DenseDesign(self.X, self.columns[columns], centre, factor, self.spare, self.reads)
         if not reused or 8 * n * m > self.spare:
             return view
-        if self.X.flags.f_contiguous or n * m <= _BLOCK_ENTRIES:
-            copy = np.asfortranarray(view._block(slice(0, n)))
-        else:
-            copy = np.empty((n, m), order="F")
-            for rows in view._row_blocks():
-                copy[rows] = view._block(rows)
+        copy = view._block(slice(0, n), by_columns=True)
         spare = self.spare - copy.nbytes
         return DenseDesign(copy, np.arange(m), np.zeros(m), np.ones(m), spare, Reads(), plain=True)
 
@@ -93,18 +88,18 @@ class DenseDesign:
     def gram(self, weights: Floats, left: "DenseDesign | None" = None) -> Floats:
         if left is None:
             roots = np.sqrt(weights)
-            blocks = (self._block(rows, roots) for rows in self._row_blocks(products=True))
+            blocks = (self._block(rows, roots) for rows in self._row_blocks(self.shape[1]))
             return _total(block.T @ block for block in blocks)
         if self._span is None:
             widest = max(self, left, key=lambda design: design.shape[1])
             return _total(
                 left._block(rows, weights).T @ self._block(rows)
-                for rows in widest._row_blocks(products=True)
+                for rows in widest._row_blocks(left.shape[1])
             )
         totals = np.zeros((left.shape[1], 1))
 
         def products() -> Iterator[Floats]:
-            for rows in left._row_blocks(products=True):
+            for rows in left._row_blocks(left.shape[1]):
                 block = left._block(rows, weights)
                 if not self.plain:
                     totals[:, 0] += block.sum(axis=0)
@@ -148,18 +143,25 @@ class DenseDesign:
         product *= self.factor
         return product
 
-    def _row_blocks(self, *, products: bool = False) -> list[slice]:
+    def _row_blocks(self, product_rows: int = 0) -> list[slice]:
+        """Blocks that fit the cache; taller ones for a product with `product_rows` rows."""
         n, width = self.shape[0], max(1, self.shape[1])
         step = max(1, _BLOCK_ENTRIES // width)
-        if products:
-            step = max(step, min(_PRODUCT_ROWS, max(width, self.spare // (32 * width))))
+        if product_rows:
+            affordable = max(product_rows, self.spare // (32 * width))
+            step = max(step, min(max(_PRODUCT_ROWS, 2 * product_rows), affordable))
         return [slice(start, min(n, start + step)) for start in range(0, max(n, 1), step)]
 
-    def _block(self, rows: slice, scale: Floats | None = None) -> Floats:
-        """``scale[rows, None] * Z[rows]``."""
+    def _block(
+        self, rows: slice, scale: Floats | None = None, *, by_columns: bool = False
+    ) -> Floats:
+        """``scale[rows, None] * Z[rows]``, laid out `by_columns` or else like X."""
         scale = np.ones(rows.stop - rows.start) if scale is None else scale[rows]
         self.reads.entries += len(scale) * self.shape[1]
-        return kernels.gather(self.X, rows.start, self.columns, self.centre, self.factor, scale)
+        by_columns = by_columns or abs(self.X.strides[0]) < abs(self.X.strides[1])
+        block = np.empty((len(scale), self.shape[1]), order="F" if by_columns else "C")
+        kernels.gather(self.X, rows.start, self.columns, self.centre, self.factor, scale, block)
+        return block
 
 
 def _total(parts: Iterator[Floats]) -> Floats:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 from psfit.kernels.arrays import DEPENDENT, Floats
 
@@ -22,7 +22,7 @@ class Cholesky:
         if not self.size:
             return
         diagonal = matrix.diagonal()
-        self._lower, failed = lapack.dpotrf(matrix, lower=True)
+        self._lower, failed = lapack.dpotrf(matrix.T, lower=True)
         if failed or not (self._lower.diagonal() ** 2 > 1e4 * DEPENDENT * diagonal).all():
             # Pivot on the unit-diagonal form, tilted so that the lowest of equal columns wins.
             tilt = 1 - 1e-4 * self.kept / self.size
@@ -34,9 +34,11 @@ class Cholesky:
 
     def __call__(self, right: Floats) -> Floats:
         """A solution of ``matrix @ x = right`` that is zero outside `kept`."""
+        if not len(self.kept):
+            return np.zeros(self.size)
+        forward = blas.dtrsv(self._lower, right[self.kept], lower=True)
         solution = np.zeros(self.size)
-        if len(self.kept):
-            solution[self.kept] = lapack.dpotrs(self._lower, right[self.kept], lower=True)[0]
+        solution[self.kept] = blas.dtrsv(self._lower, forward, lower=True, trans=1)
         return solution
 
     def inverse_root(self) -> Floats:

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from psfit import kernels
 from psfit.kernels.arrays import Floats
 
 
@@ -50,14 +51,7 @@ class Logistic:
         return math.log(max(mean, 1e-300)) - math.log(max(1 - mean, 1e-300))
 
     def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
-        # In terms of exp(-|eta|), nothing overflows and small slopes keep all their digits.
-        sign = 1 - 2 * y
-        wrong = sign * eta
-        odds = np.exp(-np.abs(eta))
-        likelier = 1 / (1 + odds)
-        rarer = odds * likelier
-        value = np.log1p(odds) + np.maximum(wrong, 0)
-        return value, sign * np.where(wrong > 0, likelier, rarer), rarer * likelier
+        return kernels.logistic_rows(y, eta)
 
 
 LOSSES: dict[str, Loss] = {"squared": Squared(), "logistic": Logistic()}

@@ -1,6 +1,7 @@
 """Numba kernels. `psfit.kernels.reference` documents what each computes."""
 
 from psfit.kernels.compiled.dense import dense_moments, gather
+from psfit.kernels.compiled.logistic import logistic_rows
 from psfit.kernels.compiled.projection import bilinear_step, first_best, top_k
 from psfit.kernels.compiled.sparse import (
     sparse_gram,
@@ -9,6 +10,7 @@ from psfit.kernels.compiled.sparse import (
     sparse_transposed_times,
 )
 from psfit.kernels.compiled.swaps import (
+    best_partner,
     block_gains,
     condition_blocks,
     entry_gains,
@@ -18,6 +20,7 @@ from psfit.kernels.compiled.swaps import (
 )
 
 __all__ = [
+    "best_partner",
     "bilinear_step",
     "block_gains",
     "condition_blocks",
@@ -25,6 +28,7 @@ __all__ = [
     "entry_gains",
     "first_best",
     "gather",
+    "logistic_rows",
     "pivot_in",
     "pivot_out",
     "sparse_gram",

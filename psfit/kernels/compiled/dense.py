@@ -79,20 +79,6 @@ def _moments_by_columns(Xt: NDArray[Any], shift: Floats, weights: Floats, values
 
 
 def gather(
-    X: NDArray[Any], start: int, columns: Indices, centre: Floats, factor: Floats, scale: Floats
-) -> Floats:
-    X = _read_only(X)
-    if _lies_by_columns(X):
-        out = np.empty((len(columns), len(scale)))
-        _gather_by_columns(X.T, start, columns, centre, factor, scale, out)
-        return out.T
-    out = np.empty((len(scale), len(columns)))
-    _gather_by_rows(X, start, columns, centre, factor, scale, out)
-    return out
-
-
-@jit
-def _gather_by_rows(
     X: NDArray[Any],
     start: int,
     columns: Indices,
@@ -101,24 +87,74 @@ def _gather_by_rows(
     scale: Floats,
     out: Floats,
 ) -> None:
-    for i in range(len(scale)):
-        source, target, row_scale = X[start + i], out[i], scale[i]
-        for j in range(len(columns)):
-            target[j] = (source[np.uintp(columns[j])] - centre[j]) * factor[j] * row_scale
+    X = _read_only(X)
+    if _lies_by_columns(X):
+        kernel, source, target = _gather_columns, X.T, out.T
+    elif _lies_by_columns(out):
+        kernel, source, target = _gather_rows_to_columns, X, out.T
+    else:
+        kernel, source, target = _gather_rows, X, out
+    threads.split(
+        lambda a, z: kernel(source, start, a, z, columns, centre, factor, scale, target),
+        len(out),
+        4 * out.size,
+    )
 
 
 @jit
-def _gather_by_columns(
-    Xt: NDArray[Any],
+def _gather_rows(
+    X: NDArray[Any],
     start: int,
+    a: int,
+    z: int,
     columns: Indices,
     centre: Floats,
     factor: Floats,
     scale: Floats,
     out: Floats,
 ) -> None:
+    for i in range(a, z):
+        source, target, row_scale = X[start + i], out[i], scale[i]
+        for j in range(len(columns)):
+            target[j] = (source[np.uintp(columns[j])] - centre[j]) * factor[j] * row_scale
+
+
+@jit
+def _gather_rows_to_columns(
+    X: NDArray[Any],
+    start: int,
+    a: int,
+    z: int,
+    columns: Indices,
+    centre: Floats,
+    factor: Floats,
+    scale: Floats,
+    out: Floats,
+) -> None:
+    # Eight rows at a time fill one cache line of each column.
+    for first in range(a, z, 8):
+        last = min(first + 8, z)
+        for j in range(len(columns)):
+            column, origin, column_scale = np.uintp(columns[j]), centre[j], factor[j]
+            for i in range(np.uintp(first), np.uintp(last)):
+                out[j, i] = (X[np.uintp(start) + i, column] - origin) * column_scale * scale[i]
+
+
+@jit
+def _gather_columns(
+    Xt: NDArray[Any],
+    start: int,
+    a: int,
+    z: int,
+    columns: Indices,
+    centre: Floats,
+    factor: Floats,
+    scale: Floats,
+    out: Floats,
+) -> None:
+    row_scales = scale[a:z]
     for j in range(len(columns)):
-        source, target = Xt[columns[j], start : start + len(scale)], out[j]
+        source, target = Xt[columns[j], start + a : start + z], out[j, a:z]
         origin, column_scale = centre[j], factor[j]
-        for i in range(len(scale)):
-            target[i] = (source[i] - origin) * column_scale * scale[i]
+        for i in range(len(row_scales)):
+            target[i] = (source[i] - origin) * column_scale * row_scales[i]

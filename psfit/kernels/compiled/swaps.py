@@ -4,6 +4,10 @@ import numpy as np
 
 from psfit.kernels.arrays import Floats, Indices
 from psfit.kernels.compiled.jit import jit
+from psfit.kernels.compiled.projection import first_best
+
+# Columns scored together, so that their vectors stay in the first-level cache.
+_CHUNK = 512
 
 
 @jit
@@ -84,20 +88,65 @@ def entry_gains(r: Floats, d: Floats, floor: Floats) -> Floats:
 
 
 @jit
+def _any_above(
+    row: Floats, r: Floats, d: Floats, floor: Floats, inverse: float, step: float, bar: float
+) -> bool:
+    found = 0
+    for j in range(len(r)):
+        freed, pull = d[j] + row[j] * row[j] * inverse, r[j] + row[j] * step
+        found |= (pull * pull > bar * freed) & (freed > floor[j])
+    return found > 0
+
+
+@jit
 def trade_gains(
-    A: Floats, H: Floats, b: Floats, r: Floats, d: Floats, floor: Floats, slots: Indices
+    A: Floats,
+    H: Floats,
+    b: Floats,
+    r: Floats,
+    d: Floats,
+    floor: Floats,
+    slots: Indices,
+    least: float,
 ) -> Floats:
-    best = np.full(len(r), -np.inf)
-    for slot in slots:
-        row, inverse = A[slot], 1 / H[slot, slot]
-        step = b[slot] * inverse
-        cost = b[slot] * step
-        for j in range(len(r)):
-            freed = d[j] + row[j] * row[j] * inverse
-            pull = r[j] + row[j] * step
-            gain = (pull * pull / freed - cost) / 2
-            best[j] = gain if (freed > floor[j]) & (gain > best[j]) else best[j]
-    return best
+    gains = np.full(len(r), -np.inf)
+    for start in range(0, len(r), _CHUNK):
+        part = slice(start, start + _CHUNK)
+        best, r_part, d_part, floor_part = gains[part], r[part], d[part], floor[part]
+        for slot in slots:
+            row, inverse = A[slot][part], 1 / H[slot, slot]
+            step = b[slot] * inverse
+            cost = b[slot] * step
+            # Few trades help, and ruling the others out needs no division.
+            if not _any_above(row, r_part, d_part, floor_part, inverse, step, cost + 2 * least):
+                continue
+            for j in range(len(row)):
+                freed, pull = d_part[j] + row[j] * row[j] * inverse, r_part[j] + row[j] * step
+                gain = (pull * pull / freed - cost) / 2
+                counts = (freed > floor_part[j]) & (gain > best[j]) & (gain > least)
+                best[j] = gain if counts else best[j]
+    return gains
+
+
+@jit
+def best_partner(
+    A: Floats,
+    H: Floats,
+    b: Floats,
+    r: Floats,
+    d: Floats,
+    floor: Floats,
+    slots: Indices,
+    column: int,
+    slack: float,
+) -> int:
+    gains = np.full(len(slots), -np.inf)
+    for index, slot in enumerate(slots):
+        link, inverse = A[slot, column], 1 / H[slot, slot]
+        freed, pull = d[column] + link * link * inverse, r[column] + link * b[slot] * inverse
+        if freed > floor[column]:
+            gains[index] = (pull * pull / freed - b[slot] * b[slot] * inverse) / 2
+    return slots[first_best(gains, slack)]
 
 
 @jit

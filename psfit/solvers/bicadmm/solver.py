@@ -168,14 +168,13 @@ class _Run:
             swaps=swaps,
         )
         with driver.phase("working set"):
-            search.begin(self._starting_groups())
-            search.alternate()
+            search.alternate(self._starting_groups())
         if swaps:
             with driver.phase("swaps"):
-                scores = search.swap()
+                search.swap()
             if settings.perturb:
                 with driver.phase("perturbation"):
-                    search.perturb(scores)
+                    search.perturb()
         return search.fit, " + ".join(name for name, ran in parts.items() if ran)
 
     def _starting_groups(self) -> Indices:

@@ -14,9 +14,6 @@ from psfit.solvers.search.oracle import Fit, Oracle
 from psfit.solvers.search.shard import Point
 from psfit.solvers.search.tableau import Tableau
 
-# How many of the best-ranked trades a refit tries before a support counts as a local optimum.
-_TRIALS = 8
-
 
 class Descent:
     """Exact moves on one quadratic model. Tableaus passed in may be changed in place."""
@@ -88,9 +85,10 @@ class Descent:
         before, trial = set(tableau.groups), tableau.copy()
         while len(costs := exit_costs(trial)) and costs.min() <= slack:
             trial.drop(trial.removable()[np.flatnonzero(costs <= slack)[-1]])
-        for _ in range(len(costs)):
+        # At a perfect fit on few rows nearly every support ties, and none is the lowest.
+        for _ in range(len(costs) if self.can_fall(trial) else 0):
             gains = Gains.inside(trial)
-            tied = np.flatnonzero(np.abs(gains.trades()) <= slack).tolist()
+            tied = np.flatnonzero(np.abs(gains.trades(least=-slack)) <= slack).tolist()
             pairs = ((group, gains.partner(group, slack)) for group in tied)
             pair = next(((group, member) for group, member in pairs if group < member), None)
             if pair is None:
@@ -124,82 +122,11 @@ class Descent:
         return True
 
     def _trade(self, tableau: Tableau) -> Tableau | None:
-        gains = Gains.inside(tableau)
-        trades, slack = gains.trades(), self.oracle.tolerance(tableau.objective)
+        gains, slack = Gains.inside(tableau), self.oracle.tolerance(tableau.objective)
+        trades = gains.trades(least=2 * slack)
         group = kernels.first_best(trades, slack)
-        if trades[group] <= 2 * slack:
+        if trades[group] == -np.inf:
             return None
         tableau.drop(gains.partner(group, slack))
         tableau.add(group)
         return tableau
-
-
-class ConfirmedDescent(Descent):
-    """For other losses: the model at the current fit ranks the moves, and a refit confirms them."""
-
-    def __init__(self, model: QuadraticModel, driver: Driver) -> None:
-        super().__init__(model, driver)
-        self.exact = True
-        self._tried: dict[bytes, float] = {}
-
-    def start(self, groups: Iterable[int], near: Tableau | None = None) -> Tableau:
-        ids = self.sparsity.ids[sorted(groups)]
-        fit = (near.model if near else self.model).expansion.fit
-        return self._at(fit if np.array_equal(ids, fit.ids) else self.oracle.refit(ids, fit))
-
-    def settle(self, tableau: Tableau) -> Tableau:
-        return self.start(tableau.groups, tableau)
-
-    def refreshed(self, tableau: Tableau) -> Tableau:
-        return tableau
-
-    def worth_trying(self, tableau: Tableau, gains: Floats) -> Mask:
-        costs = exit_costs(tableau)
-        if len(tableau.groups) < self.sparsity.k or not len(costs):
-            return super().worth_trying(tableau, gains)
-        return gains > -_model_error(costs.min(), tableau.objective)
-
-    def fit(self, tableau: Tableau) -> Fit:
-        return tableau.model.expansion.fit
-
-    def _at(self, fit: Fit) -> Tableau:
-        known = fit is self.model.expansion.fit
-        model = self.model if known else QuadraticModel(self.oracle, self.sparsity, fit)
-        tableau = Tableau(model, self.sparsity.locate(fit.ids))
-        tableau.objective = fit.objective
-        return tableau
-
-    def _batch(self, room: int) -> int:
-        return (room + 1) // 2
-
-    def can_fall(self, tableau: Tableau) -> bool:
-        return self.oracle.better(0.0, self.fit(tableau).objective)
-
-    def _trade(self, tableau: Tableau) -> Tableau | None:
-        oracle, fit = self.oracle, self.fit(tableau)
-        gains, slack = Gains.inside(tableau), oracle.tolerance(fit.objective)
-        trades = gains.trades()
-        costs = dict(zip(tableau.removable(), exit_costs(tableau), strict=True))
-        for _ in range(_TRIALS):
-            group = kernels.first_best(trades, slack)
-            predicted, trades[group] = trades[group], -np.inf
-            if predicted == -np.inf:
-                break
-            member = gains.partner(group, slack)
-            if predicted <= -_model_error(costs[member], fit.objective):
-                continue
-            ids = self.sparsity.ids[sorted(tableau.groups - {member} | {group})]
-            if oracle.better(self._tried.get(ids.tobytes(), -np.inf), fit.objective):
-                trial = oracle.refit(ids, fit, cutoff=fit.objective)
-                self._tried[ids.tobytes()] = trial.objective
-                if oracle.better(trial.objective, fit.objective):
-                    return self._at(trial)
-        return None
-
-
-def _model_error(cost: float, objective: float) -> float:
-    """How wrong a trade's predicted fall may be, given the `cost` of the removal in it.
-
-    The neglected third-order term grows as the cost to the power 3/2.
-    """
-    return cost * min(1.0, 2 * (cost / max(objective, 1e-300)) ** 0.5)

@@ -49,32 +49,41 @@ class Gains:
             self.blocks, self.r, self.floor, self.sparsity.starts, self.A[:0]
         )
 
-    def trades(self) -> Floats:
-        """For each group, the largest fall from trading a member for it; -inf for members."""
-        tableau = self.tableau
+    def trades(self, least: float = -np.inf) -> Floats:
+        """Each group's largest fall from replacing a member; -inf if it is not above `least`."""
         if self.blocks is not None:
-            return self._group_trades.max(axis=0, initial=-np.inf)
-        self._count(tableau.size)
-        slots = np.flatnonzero(tableau.active[: tableau.size] >= tableau.sparsity.n_forced)
-        return kernels.trade_gains(self.A, tableau.H, tableau.b, self.r, self.d, self.floor, slots)
+            best = self._group_trades.max(axis=0, initial=-np.inf)
+            return np.where(best > least, best, -np.inf)
+        self._count(self.tableau.size)
+        return kernels.trade_gains(*self._arrays, least)
 
     def partner(self, group: int, slack: float) -> int:
         """The member best traded for `group`. Among ties the highest leaves."""
-        tableau = self.tableau
         if self.blocks is not None:
-            return tableau.removable()[
-                -1 - kernels.first_best(self._group_trades[::-1, group].copy(), slack)
-            ]
-        slots = np.argsort(tableau.active[: tableau.size])[::-1]
-        slots = slots[tableau.active[slots] >= tableau.sparsity.n_forced]
-        link, coef, pivot = self.A[slots, group], tableau.b[slots], tableau.H[slots, slots]
-        freed = self.d[group] + link * link / pivot
-        pull = self.r[group] + link * coef / pivot
-        allowed = freed > self.floor[group]
-        gains = np.where(allowed, pull * pull / np.where(allowed, freed, 1.0), -np.inf)
-        return int(
-            tableau.active[slots[kernels.first_best((gains - coef * coef / pivot) / 2, slack)]]
-        )
+            from_highest = self._group_trades[::-1, group].copy()
+            return self.tableau.removable()[-1 - kernels.first_best(from_highest, slack)]
+        return int(self.tableau.active[kernels.best_partner(*self._arrays, group, slack)])
+
+    def table(self, groups: Indices) -> Floats:
+        """The fall from every trade for these groups, shape (removable members, groups)."""
+        if self.blocks is not None:
+            return self._group_trades[:, groups]
+        A, H, b, r, d, floor, slots = self._arrays
+        narrow = A.take(groups, axis=1), H, b, r[groups], d[groups], floor[groups]
+        members = self.tableau.removable()
+        table = np.full((len(members), len(groups)), -np.inf)
+        for index, row in enumerate(np.searchsorted(members, self.tableau.active[slots])):
+            table[row] = kernels.trade_gains(*narrow, slots[index : index + 1], -np.inf)
+        return table
+
+    @cached_property
+    def _arrays(self) -> tuple[Floats, Floats, Floats, Floats, Floats, Floats, Indices]:
+        """The kernels' arguments, ending with the removable slots, highest column first."""
+        tableau = self.tableau
+        slots = (-tableau.active[: tableau.size]).argsort()
+        if n_forced := tableau.sparsity.n_forced:
+            slots = slots[tableau.active[slots] >= n_forced]
+        return self.A, tableau.H, tableau.b, self.r, self.d, self.floor, slots
 
     @cached_property
     def _group_trades(self) -> Floats:

@@ -15,6 +15,8 @@ from psfit.solvers.search.work import Work
 
 # From this many columns on, a Hessian costs so much more than a gradient that it is reused.
 _REUSE_HESSIAN = 24
+# Searches return to the same supports often, so fits are kept, up to this many coefficients.
+_REMEMBERED_ENTRIES = 200_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +58,7 @@ class Oracle:
         self._team = team
         self._lead = problem.local.n_intercepts
         self._focus: Indices | None = None
+        self._fits: dict[bytes, Fit] = {}
         nothing = np.zeros(0, np.intp)
         self.null = Fit(nothing, Point(nothing, problem.null_theta), problem.null_objective)
 
@@ -135,9 +138,16 @@ class Oracle:
 
         A fit that cannot get below `cutoff` is abandoned, with an objective still above it.
         """
+        known = self._fits.get(key := ids.tobytes())
+        if known and (known.converged or known.objective > cutoff):
+            return known
         sparsity = self.problem.sparsity
         columns = sparsity.columns[sparsity.entries(ids)]
-        return self._newton(ids, self._moved(start.point, columns), TIE, 1e-14, cutoff=cutoff)
+        fit = self._newton(ids, self._moved(start.point, columns), TIE, 1e-14, cutoff=cutoff)
+        if len(self._fits) * len(columns) > _REMEMBERED_ENTRIES:
+            self._fits.clear()
+        self._fits[key] = fit
+        return fit
 
     def polish(self, fit: Fit) -> Fit:
         """The same model to rounding level, its objective computed from the rows themselves."""

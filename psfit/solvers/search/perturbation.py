@@ -1,6 +1,6 @@
 """Escaping local optima: drop part of the support, regrow it, descend again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,81 +10,99 @@ from psfit.solvers.search.tableau import Tableau
 
 @dataclass(frozen=True)
 class Effort:
-    """How long the perturbation goes on."""
+    """How long the perturbation goes on, in counted work."""
 
-    #: The budget of counted work.
-    work: float
-    #: Work that is spent even if restarts agree, because it is too little to notice.
-    least_work: float
+    #: Spent even if restarts agree, because it is too little to notice.
+    least: float
+    #: Spent while restarts disagree, however little the local optima differ.
+    modest: float
+    #: Spent when the local optima differ widely.
+    most: float
     #: How many restarts must come back to the best model.
     agreements: int
     #: The most rounds, for each group in the working set.
     rounds_per_group: int
 
+    def scaled(self, modest: float = 1.0, most: float = 1.0) -> "Effort":
+        """The effort with its budgets multiplied."""
+        return replace(self, modest=self.modest * modest, most=self.most * most)
+
 
 EFFORTS = {
-    "low": Effort(work=5e7, least_work=0, agreements=1, rounds_per_group=2),
-    "normal": Effort(work=1e9, least_work=3e6, agreements=4, rounds_per_group=10),
-    "high": Effort(work=1.5e10, least_work=1e8, agreements=16, rounds_per_group=150),
+    "low": Effort(least=0, modest=5e6, most=5e7, agreements=1, rounds_per_group=2),
+    "normal": Effort(least=3e6, modest=3e7, most=9e8, agreements=4, rounds_per_group=10),
+    "high": Effort(least=1e8, modest=2e9, most=1.5e10, agreements=16, rounds_per_group=150),
 }
 
-# A restart that ends this close to the best objective, relatively, agrees with it.
+# A descent that ends this close to the best objective, relatively, agrees with it.
 _CLOSE = 1e-4
-_PATIENCE = 12
+# When descents end this far above the best on average, there is much to gain.
+_WIDE_SPREAD = 0.05
+# Rounds without improvement after which a chain ends: on smooth ground, and on rugged.
+_PATIENCE = 12, 30
 _LARGEST_KICK = 16
 
 
 @dataclass(frozen=True)
 class Exploration:
-    """The best support found, and how hard it was to find."""
+    """The best support found, and what the search saw of the landscape."""
 
     best: Tableau
     #: Whether restarts kept coming back to it.
     agreed: bool
-    #: Whether no descent ended anywhere else.
-    unanimous: bool
+    #: The mean relative distance of the descents' objectives from the best.
+    spread: float
+
+    @property
+    def unanimous(self) -> bool:
+        """Whether the descents all but always ended at the best objective."""
+        return self.spread <= _CLOSE
+
+    @property
+    def rugged(self) -> bool:
+        """Whether a wider search is likely to pay."""
+        return not self.agreed and self.spread >= _WIDE_SPREAD / 5
 
 
 def explore(
-    descent: Descent, start: Tableau, effort: Effort, budget: float, rng: np.random.Generator
+    descent: Descent, start: Tableau, effort: Effort, rng: np.random.Generator
 ) -> Exploration:
-    """Iterated local search from the local optimum `start`, within a `budget` of counted work.
+    """Iterated local search from the local optimum `start`.
 
     A chain of rounds keeps each improvement, and ends when it stalls or reaches the best model.
-    The next chain starts from a random support.
+    The next chain starts from a random support. The budget grows with the spread of the local
+    optima, since that is about what a longer search can gain.
     """
-    oracle, driver, sparsity = descent.oracle, descent.driver, descent.sparsity
-    work, began = oracle.work, oracle.work.spent
-    best = current = start
+    oracle, driver = descent.oracle, descent.driver
+    began, best, current = oracle.work.spent, start, start
     stalled = agreements = 0
-    leading = unanimous = True  # whether this chain found the best model
-    for _ in driver.rounds(effort.rounds_per_group * len(sparsity)):
-        spent = work.spent - began
-        settled = agreements >= effort.agreements and spent >= effort.least_work
+    spread, leading = 0.0, True  # `leading`: whether this chain found the best model
+    for index in driver.rounds(effort.rounds_per_group * len(descent.sparsity)):
+        spent, restart = oracle.work.spent - began, stalled >= _PATIENCE[spread > _WIDE_SPREAD]
+        budget = min(effort.most, max(effort.modest, effort.most * (spread / _WIDE_SPREAD) ** 2))
+        settled = agreements >= effort.agreements and spent >= effort.least
         if settled or not best.removable() or not descent.can_fall(best):
-            return Exploration(best, True, unanimous)
-        if spent >= budget:
+            return Exploration(best, True, spread)
+        if spent + restart * _restart_cost(best) >= budget:
             break
-        restart = stalled >= _PATIENCE
-        if restart and spent + restart_cost(best) > budget:
-            return Exploration(best, unanimous, unanimous)
         trial = descent.descend(_restart(descent, rng) if restart else _kick(descent, current, rng))
         stalled += 1
         if restart or oracle.better(trial.objective, current.objective):
             trial = descent.refreshed(trial)
             if restart or oracle.better(trial.objective, current.objective):
                 current, stalled, leading = trial, 0, leading and not restart
-        unanimous &= abs(trial.objective - best.objective) <= _CLOSE * abs(best.objective)
+        scale = max(abs(best.objective), oracle.tolerance(0.0))
+        spread += (min(abs(trial.objective - best.objective) / scale, 0.2) - spread) / (index + 1)
         improved = oracle.better(current.objective, best.objective)
         if improved:
             best, agreements, leading = current, 0, True
-        elif not leading and current.objective - best.objective <= _CLOSE * abs(best.objective):
-            agreements, stalled = agreements + 1, _PATIENCE
+        elif not leading and current.objective - best.objective <= _CLOSE * scale:
+            agreements, stalled = agreements + 1, max(_PATIENCE)
         driver.record(best.objective if descent.exact else None, keep=improved and descent.exact)
-    return Exploration(best, agreements >= effort.agreements, unanimous)
+    return Exploration(best, agreements >= effort.agreements, spread)
 
 
-def restart_cost(tableau: Tableau) -> float:
+def _restart_cost(tableau: Tableau) -> float:
     """Roughly the work of trading every member once."""
     return 2.0 * tableau.size**2 * len(tableau.r)
 
@@ -98,7 +116,7 @@ def _kick(descent: Descent, tableau: Tableau, rng: np.random.Generator) -> Table
     tableau = tableau.copy()
     for group in dropped:
         tableau.drop(group)
-    noise = rng.uniform(0.5, 1.0, len(descent.sparsity))
+    noise = rng.uniform(0.3, 1.0, len(descent.sparsity))
     return descent.grow(descent.settle(tableau), dropped, noise)
 
 

@@ -6,11 +6,11 @@ many ranks or threads share it.
 
 from psfit.problems.problem import Problem
 
-_REQUEST = 30_000
-_MOVE = 5_000
+_REQUEST = 60_000
+_MOVE = 7_000
 _MULTIPLY_ADD = 0.05
 _STREAMED_ENTRY = 0.2
-_LOSS_ROW = 20
+_LOSS_ROW = 15
 # Below this size a sparse matrix counts as dense, so that both forms take the same route.
 _SMALL_MATRIX = 2_000_000
 
@@ -27,11 +27,15 @@ class Work:
         self.height = self._rows
         if n * p > _SMALL_MATRIX:
             self.height = min(self._rows, 5 * problem.entries // p + 1)
+        self.per_gram_entry = _MULTIPLY_ADD * self.height + 1
 
     def product_cost(self, left: int, right: int) -> float:
         """The price of a `left` x `right` block of the Hessian."""
-        per_row = _MULTIPLY_ADD * left * right + _STREAMED_ENTRY * (left + right)
-        return _REQUEST + self.height * per_row + left * right
+        return (
+            _REQUEST
+            + self.per_gram_entry * left * right
+            + _STREAMED_ENTRY * self.height * (left + right)
+        )
 
     def product(self, left: int, right: int) -> None:
         """Count a block of the Hessian."""
@@ -49,4 +53,4 @@ class Work:
 
     def factorisation(self, members: int, columns: int) -> None:
         """Count a tableau built afresh."""
-        self.spent += _REQUEST + (_MULTIPLY_ADD * members + 2) * members * columns
+        self.spent += 2 * _REQUEST + (_MULTIPLY_ADD * members + 4) * members * columns

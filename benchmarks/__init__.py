@@ -1,0 +1,1 @@
+"""Speed, quality and memory, measured beside the peers. Run ``make bench``."""

@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+from psfit import kernels
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    folder = os.environ.get("PSFIT_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("set PSFIT_DATA to the folder of public data sets")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def dataset(data_dir):
+    def load(name):
+        with np.load(data_dir / f"{name}.npz") as file:
+            if "X" in file:
+                return file["X"], file["y"]
+            parts = file["data"], file["indices"], file["indptr"]
+            return sparse.csr_array(parts, shape=tuple(file["shape"])), file["y"]
+
+    return load
+
+
+@pytest.fixture
+def numpy_kernels():
+    before = kernels.backend()
+    kernels.use("numpy")
+    yield
+    kernels.use(before)
+
+
+@pytest.fixture(params=["squared", "logistic"])
+def loss(request):
+    return request.param
+
+
+@pytest.fixture(params=["auto", "bicadmm"])
+def solver(request):
+    return request.param

@@ -1,0 +1,37 @@
+"""Running programs, alone and under the MPI launcher, always with a timeout."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+_PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+
+
+def run(*arguments, ranks=None, env=None, timeout=240):
+    """Run Python with these arguments. The timeout allows for compiling the kernels."""
+    command = [sys.executable, *map(str, arguments)]
+    if ranks:
+        launcher = shutil.which("mpirun", path=_PATH) or pytest.skip("no mpirun")
+        command = [launcher, "-n", str(ranks), *command]
+    variables = {**os.environ, "PATH": _PATH, "PYTHONPATH": str(ROOT), **(env or {})}
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(
+        command, env=variables, text=True, start_new_session=True, **pipes
+    ) as job:
+        try:
+            out, err = job.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            os.killpg(job.pid, signal.SIGTERM)
+            pytest.fail(f"{command} did not end within {timeout} s")
+    return subprocess.CompletedProcess(command, job.returncode, out, err)
+
+
+def psfit(*arguments, **options):
+    return run("-m", "psfit", *arguments, **options)

@@ -1,0 +1,233 @@
+"""The command, in this process where it can be and as a program where it must be."""
+
+import io
+import json
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import psfit
+from psfit.cli import main
+from psfit.io import progress
+from psfit.solvers.result import Step
+from tests import launching
+
+HITTERS = ["Hits", "Walks", "CAtBat", "CHits", "CHmRun", "Division=W", "PutOuts"]
+
+
+@pytest.fixture
+def command(capsys):
+    def call(*arguments, status=0):
+        assert main([str(argument) for argument in arguments]) == status
+        return capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def houses(tmp_path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(90, 3)), columns=["area", "age", "noise"])
+    frame["town"] = np.repeat(["Ys", "Avalon", "Camelot, East"], 30)
+    frame["price"] = 2 * frame["area"] + 5 * (frame["town"] == "Ys") + rng.normal(size=90)
+    frame["sold"] = np.where(frame["age"] + rng.normal(size=90) > 0, "yes", "=no")
+    frame["count"] = rng.integers(0, 3, 90)
+    frame.loc[[3, 70], "price"] = np.nan
+    frame.to_csv(tmp_path / "houses.csv", index=False)
+    return tmp_path / "houses.csv"
+
+
+def test_fit_prints_a_table_and_counts_dropped_rows(command, houses):
+    printed = command("fit", houses, "--target", "price", "-k", 2)
+    assert printed.err == "psfit: dropped 2 rows without 'price'\n"
+    for expected in (
+        "2 of 6 features, 88 rows",
+        "area",
+        "town=Ys",
+        "town=Camelot, East",
+        "converged",
+    ):
+        assert expected in printed.out
+    assert "noise" not in printed.out
+
+
+@pytest.mark.parametrize(
+    ("options", "settings"),
+    [
+        ([], {}),
+        (["--l2", 0.5, "--no-standardize"], {"l2": 0.5, "standardize": False}),
+        (["--no-intercept", "--solver", "bicadmm"], {"fit_intercept": False, "solver": "bicadmm"}),
+        (["--include", "noise", "--effort", "low"], {"include": ["noise"], "effort": "low"}),
+        (
+            ["--time-limit", 60, "--random-state", 3, "--n-threads", 1],
+            {"time_limit": 60, "random_state": 3},
+        ),
+    ],
+)
+def test_the_command_and_the_estimator_agree(command, houses, tmp_path, options, settings):
+    shared = ["--target", "price", "-k", 2, "--sample-weight", "count", "--exclude", "sold"]
+    printed = command("fit", houses, *shared, "--json", "--out", tmp_path / "model.json", *options)
+    X, y = psfit.read(houses, target="price", exclude="sold")
+    model = psfit.SparseRegressor(2, **settings).fit(X.drop(columns="count"), y, X["count"])
+    result = json.loads(printed.out)
+    assert result["features"] == list(model.coef_names_[model.coef_ != 0])
+    assert_allclose(result["coef"], model.coef_[model.coef_ != 0])
+    assert result["intercept"] == pytest.approx(model.intercept_)
+    assert result["objective"] == pytest.approx(model.result_.objective)
+    assert (result["status"], result["n_samples"], result["n_dropped"]) == ("converged", 88, 2)
+    assert psfit.load(tmp_path / "model.json").get_params() == model.get_params()
+
+
+def test_predict_needs_only_the_chosen_columns_in_any_order(command, houses, tmp_path):
+    X, y = psfit.read(houses, target="price")
+    model = psfit.SparseRegressor(2).fit(X, y)
+    psfit.save(model, tmp_path / "model.json")
+    (tmp_path / "new.csv").write_text("town,extra,area\nYs,,1.5\nNowhere,x,0\nAvalon,,0\n")
+    printed = command("predict", tmp_path / "model.json", tmp_path / "new.csv")
+    expected = model.predict(
+        pd.DataFrame({"area": [1.5, 0, 0], "town": ["Ys", "Avalon", "Avalon"]})
+    )
+    assert_allclose(pd.read_csv(io.StringIO(printed.out))["prediction"], expected)
+    assert "'Nowhere'" in printed.err
+
+
+def test_a_model_without_features_predicts_every_row(command, houses, tmp_path):
+    command("fit", houses, "--target", "price", "-k", 0, "--out", tmp_path / "model.json")
+    assert len(command("predict", tmp_path / "model.json", houses).out.splitlines()) == 91
+
+
+def test_a_text_target_is_classified_and_its_labels_stay_text(command, houses, tmp_path):
+    model, out = tmp_path / "model.json", tmp_path / "out.csv"
+    printed = command(
+        "fit", houses, "--target", "sold", "-k", 1, "--exclude", "price", "--out", model
+    )
+    assert "log-odds of sold = yes" in printed.out
+    command("predict", model, houses, "--proba", "--out", out)
+    predicted, raw = pd.read_csv(out), pd.read_csv(houses)
+    assert list(predicted["prediction"].str.lstrip("'")) == list(psfit.load(model).predict(raw))
+    assert set(predicted["prediction"]) == {"yes", "'=no"}
+    assert_allclose(predicted[["p(=no)", "p(yes)"]], psfit.load(model).predict_proba(raw))
+
+
+def test_two_numbers_are_classes_unless_the_loss_says_otherwise(command, tmp_path):
+    data, model = tmp_path / "data.csv", tmp_path / "model.json"
+    data.write_text("x,y\n1,10\n2,50\n3,10\n4,50\n")
+    command("fit", data, "--target", "y", "-k", 1, "--out", model)
+    assert command("predict", model, data).out.split() == ["prediction", "10", "10", "50", "50"]
+    assert "squared loss" in command("fit", data, "--target", "y", "-k", 1, "--loss", "squared").out
+    data.write_text("x,y\n1,0\n2,0\n3,1\n4,1\n")
+    assert "Set l2 above 0" in command("fit", data, "--target", "y", "-k", 1, "--l2", 0).err
+
+
+def test_names_are_not_markup_or_terminal_codes(command, tmp_path):
+    (tmp_path / "data.csv").write_text("[/bold]:smile:\x1b[2J,y\n1,2\n2,3\n3,5\n")
+    printed = command("fit", tmp_path / "data.csv", "--target", "y", "-k", 1)
+    assert "[/bold]:smile:\\x1b[2J" in printed.out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--target", "Prise"], "Did you mean 'price'?"),
+        (["--target", "area"], "missing value (NaN) at row 4, column 'price'"),
+        (["--target", "town"], "needs two classes"),
+        (["--target", "sold", "--loss", "squared"], "needs a numeric target"),
+        (["--target", "price", "--l2", "-1"], "l2 must be"),
+        (["--target", "price", "--exclude", "x"], "'x' is not in the data"),
+        (["--target", "price", "--sample-weight", "area"], "negative at row"),
+        (["--target", "price", "--sample-weight", "town"], "not numeric"),
+        (["--target", "price", "--out", "no/such/folder.json"], "there is no folder"),
+    ],
+)
+def test_bad_input_gets_one_line(command, houses, options, message):
+    printed = command("fit", houses, "-k", 2, *options, status=2)
+    assert message in printed.err
+    assert (printed.out, printed.err.count("\n")) == ("", 1)
+
+
+def test_the_data_cannot_be_overwritten(command, houses):
+    before = houses.read_bytes()
+    command("fit", houses, "--target", "price", "-k", 1, "--out", houses, status=2)
+    assert houses.read_bytes() == before
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_long_fits_show_progress(monkeypatch, terminal):
+    stream = io.StringIO()
+    stream.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", stream)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(progress, "_DELAY", 0.01)
+    monkeypatch.setattr(progress, "_LINE_EVERY", 0.01)
+    with progress.ProgressDisplay("reading") as display:
+        display(Step("swaps", 1.0, 0.25))
+        for _ in range(300):
+            time.sleep(0.1 * ("swaps" not in stream.getvalue()))
+    assert "swaps, objective 0.25" in stream.getvalue()
+
+
+def test_a_fit_imports_neither_scikit_learn_nor_pandas_nor_mpi(houses):
+    code = (
+        "import sys; from psfit.cli import main; main(sys.argv[1:]);"
+        "print({'sklearn', 'pandas', 'mpi4py'} & set(sys.modules))"
+    )
+    job = launching.run("-c", code, "fit", houses, "--target", "price", "-k", 2)
+    assert job.stdout.endswith("set()\n")
+
+
+@pytest.mark.mpi
+def test_hitters_on_three_ranks(data_dir):
+    job = launching.psfit(
+        "fit", data_dir / "hitters.csv", "--target", "Salary", "-k", 7, "--json", ranks=3
+    )
+    assert json.loads(job.stdout)["features"] == HITTERS
+    assert job.stderr == "psfit: dropped 59 rows without 'Salary'\n"
+
+
+@pytest.mark.mpi
+def test_ranks_agree_on_levels_and_speak_once(command, houses, tmp_path):
+    arguments = [
+        "fit",
+        houses,
+        "--target",
+        "price",
+        "-k",
+        2,
+        "--json",
+        "--out",
+        tmp_path / "model.json",
+    ]
+    alone, together = (
+        json.loads(command(*arguments).out),
+        json.loads(launching.psfit(*arguments, ranks=3).stdout),
+    )
+    assert (together["features"], together["n_ranks"]) == (alone["features"], 3)
+    assert_allclose(together["coef"], alone["coef"], rtol=1e-8)
+    predicted = launching.psfit("predict", tmp_path / "model.json", houses, ranks=2)
+    assert len(predicted.stdout.splitlines()) == 91
+
+
+@pytest.mark.mpi
+def test_types_are_judged_on_all_ranks_rows(tmp_path):
+    (tmp_path / "data.csv").write_text("code,y\n1,1\nb,2\n1.0,4\n")
+    job = launching.psfit("fit", tmp_path / "data.csv", "--target", "y", "-k", 1, "--json", ranks=4)
+    assert json.loads(job.stdout)["features"] == ["code=1.0", "code=b"]
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--target", "area", "-k", 1], "rank 0: X contains a missing value"),
+        (["-k", "x"], "invalid int value"),
+    ],
+)
+def test_an_error_under_mpirun_is_printed_once(houses, options, message):
+    job = launching.psfit("fit", houses, *options, ranks=3)
+    assert job.returncode != 0
+    assert job.stderr.count(message) == 1
+    assert "Traceback" not in job.stderr

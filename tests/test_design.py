@@ -1,0 +1,77 @@
+"""Design matrices against the standardised matrix that they avoid forming."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import sparse
+
+from psfit import SparseRegressor
+from psfit.problems import dense
+from psfit.problems.dense import DenseDesign
+from psfit.problems.sparse import SparseDesign
+from tests.truth import estimator, problem
+
+FORMS = {
+    "C": (DenseDesign, np.ascontiguousarray),
+    "F": (DenseDesign, np.asfortranarray),
+    "float32": (DenseDesign, lambda X: X.astype(np.float32)),
+    "strided": (DenseDesign, lambda X: np.repeat(X, 2, axis=1)[:, ::2]),
+    "csr": (SparseDesign, sparse.csr_matrix),
+    "csc": (SparseDesign, sparse.csc_array),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("offset", [0, 2**22])
+@pytest.mark.parametrize("reused", [False, True])
+def test_products(monkeypatch, form, offset, reused):
+    monkeypatch.setattr(dense, "_BLOCK_ENTRIES", 64)
+    monkeypatch.setattr(dense, "_PRODUCT_ROWS", 8)
+    rng = np.random.default_rng(0)
+    X = rng.integers(-9, 9, (57, 10)) * (rng.random((57, 10)) < 0.6) + offset * (
+        np.arange(10) == 3.0
+    )
+    weights, values = rng.random(57), rng.normal(size=57)
+    kind, convert = FORMS[form]
+    whole = kind.of(convert(X.astype(float)), weights).standardised(X.mean(0), 1 / X.std(0))
+    standard, left = (X - X.mean(0)) / X.std(0), np.array([3, 8])
+    for columns in (np.arange(10), np.array([9, 3, 0]), np.array([1, 2, 3, 5, 6])):
+        design, Z = whole.select(columns, reused=reused), standard[:, columns]
+        coef = rng.normal(size=len(columns))
+        pairs = [
+            (design.times(coef), Z @ coef),
+            (design.transposed_times(values), values @ Z),
+            (design.moments(weights, values), [weights @ Z, weights @ Z**2, values @ Z]),
+            (design.gram(weights), (Z.T * weights) @ Z),
+            (design.gram(weights, whole.select(left)), (standard[:, left].T * weights) @ Z),
+        ]
+        for found, expected in pairs:
+            assert_allclose(found, expected, atol=1e-11)
+
+
+def peak_bytes(fit):
+    fit()  # compiling allocates too
+    tracemalloc.start()
+    fit()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_fit_makes_no_copy_of_a_dense_matrix(loss, dtype):
+    X, y = problem(loss, n=10_000, p=3000, k=10)
+    X = X.astype(dtype)
+    assert peak_bytes(lambda: estimator(loss, 10).fit(X, y)) < X.nbytes / 4
+
+
+@pytest.mark.parametrize("k", [5, 10**6])
+def test_a_wide_sparse_matrix_stays_sparse(k):
+    rng = np.random.default_rng(0)
+    X = sparse.random_array((3000, 60_000), density=2e-3, format="csr", rng=rng)
+    y = X[:, :5] @ np.full(5, 10.0) + 0.01 * rng.normal(size=3000)
+    model = SparseRegressor(k, l2=1e-3)
+    assert peak_bytes(lambda: model.fit(X, y)) < 60e6
+    assert model.support_[:5].all()

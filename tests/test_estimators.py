@@ -1,0 +1,144 @@
+"""The scikit-learn contract, and data frames with text columns."""
+
+import doctest
+import pickle
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.feature_selection import SelectFromModel
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import PolynomialFeatures
+from sklearn.utils.estimator_checks import (
+    check_dataframe_column_names_consistency,
+    parametrize_with_checks,
+)
+
+from psfit import SparseClassifier, SparseRegressor
+from psfit.estimators import regressor
+from tests.launching import run
+from tests.truth import estimator, problem
+
+
+@parametrize_with_checks(
+    [
+        kind(solver=solver)
+        for kind in (SparseRegressor, SparseClassifier)
+        for solver in ("auto", "bicadmm")
+    ]
+)
+def test_scikit_learn_checks(estimator, check):
+    check(estimator)
+
+
+def test_column_names_are_checked(loss):
+    check_dataframe_column_names_consistency("model", estimator(loss, 3))
+
+
+def test_docstring_example():
+    assert doctest.testmod(regressor) == (0, 3)
+
+
+def test_pipeline_and_grid_search():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 4))
+    y = X[:, 0] * X[:, 1] + X[:, 2] + 0.1 * rng.normal(size=200)
+    for model, target in ((SparseRegressor(), y), (SparseClassifier(), y > 0)):
+        pipeline = make_pipeline(PolynomialFeatures(2), model)
+        search = GridSearchCV(pipeline, {f"{pipeline.steps[-1][0]}__k": [0, 1, 2]}).fit(X, target)
+        best = search.best_estimator_
+        assert list(best[0].get_feature_names_out()[best[-1].support_]) == ["x2", "x0 x1"]
+    assert SelectFromModel(SparseRegressor(1), threshold=1e-12).fit(X, y).transform(X).shape[1] == 1
+
+
+def test_a_failed_fit_leaves_the_earlier_one_whole(loss):
+    X, y = problem(loss)
+    model = estimator(loss, 3).fit(X, y)
+    before = model.predict(X)
+    with pytest.raises(ValueError, match="NaN"):
+        model.fit(X[:, :5] * np.nan, y)
+    assert_allclose(model.predict(X), before)
+
+
+def test_global_score_on_one_process_is_the_score(loss):
+    X, y = problem(loss)
+    model, weights = estimator(loss, 3).fit(X, y), np.linspace(0, 1, len(y))
+    assert model.global_score(X, y, weights) == pytest.approx(model.score(X, y, weights))
+
+
+@pytest.fixture
+def shop():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(
+        {
+            "size": rng.normal(size=200),
+            "town": rng.choice(["Ys", "Avalon", "Camelot"], 200),
+            "open": rng.random(200) < 0.5,
+            "floor": pd.Categorical(rng.choice([1, 2], 200)),
+            "staff": pd.array(rng.integers(0, 9, 200), dtype="Int64"),
+        }
+    )
+    y = (
+        X["size"]
+        + X["town"].map({"Avalon": 0, "Camelot": 3, "Ys": -3})
+        + 0.1 * rng.normal(size=200)
+    )
+    return X, y
+
+
+def test_a_text_column_is_one_group_of_indicators(shop):
+    X, y = shop
+    model = SparseRegressor(2).fit(X, y)
+    assert list(model.coef_names_) == [
+        "size",
+        "town=Camelot",
+        "town=Ys",
+        "open",
+        "floor=2",
+        "staff",
+    ]
+    assert list(X.columns[model.support_]) == ["size", "town"]
+    assert_allclose(model.coef_, [1, 3, -3, 0, 0, 0], atol=0.05)
+    dummies = pd.get_dummies(X[["size", "town"]], drop_first=True).to_numpy(float)
+    expected = SparseRegressor(3).fit(dummies, y).predict(dummies)
+    assert_allclose(model.predict(X[X.columns[::-1]]), expected)
+    assert_allclose(model.predict(np.column_stack([dummies, np.zeros((200, 3))])), expected)
+    assert_allclose(pickle.loads(pickle.dumps(model)).predict(X.iloc[:1]), expected[:1])
+    assert_allclose(SparseRegressor(2).fit(pa.table(X), y).coef_, model.coef_)
+
+
+def test_include_takes_names(shop):
+    X, y = shop
+    assert list(X.columns[SparseRegressor(2, include="floor").fit(X, y).support_]) == [
+        "town",
+        "floor",
+    ]
+    with pytest.raises(ValueError, match="Did you mean 'floor'"):
+        SparseRegressor(2, include=["flor"]).fit(X, y)
+
+
+def test_trouble_with_text_columns(shop):
+    X, y = shop
+    model = SparseRegressor(2).fit(X, y)
+    with pytest.warns(UserWarning, match="'Lyonesse'.*treated like 'Avalon'"):
+        assert_allclose(
+            model.predict(X.assign(town="Lyonesse")), model.predict(X.assign(town="Avalon"))
+        )
+    with pytest.raises(ValueError, match="'town' is numeric here"):
+        model.predict(X.assign(town=1))
+    with pytest.raises(ValueError, match="'town' is not in the data"):
+        model.predict(X.drop(columns="town"))
+    with pytest.raises(ValueError, match="missing value .* row 4, column 'town'"):
+        model.fit(X.assign(town=X["town"].mask(X.index == 4)), y)
+    with pytest.raises(ValueError, match="'day' of X holds datetime"):
+        model.fit(X.assign(day=pd.Timestamp("2020-01-01")), y)
+    with pytest.raises(ValueError, match="'id' has 1500 different values"):
+        model.fit(pd.DataFrame({"id": [f"u{i}" for i in range(1500)]}), np.arange(1500))
+
+
+def test_importing_psfit_loads_nothing_heavy():
+    code = "import sys, psfit, psfit.cli; print(*{'numpy', 'sklearn', 'numba', 'mpi4py'} & set(sys.modules))"
+    assert run("-c", code).stdout == "\n"

@@ -1,0 +1,209 @@
+"""Each compiled kernel against its NumPy reference, and the references against definitions."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize, sparse, special
+
+from psfit.kernels import compiled, reference, threads
+
+both = pytest.mark.parametrize("module", [reference, compiled], ids=["numpy", "numba"])
+LAYOUTS = {"C": np.ascontiguousarray, "F": np.asfortranarray, "strided": lambda X: X[::-1, ::2]}
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def test_both_forms_have_the_same_kernels():
+    assert compiled.__all__ == reference.__all__
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n", [0, 1, 7, 203])
+def test_dense_passes(rng, layout, dtype, n):
+    X = LAYOUTS[layout]((rng.normal(size=(n, 11)) + 50).astype(dtype))
+    shift, weights, values = rng.normal(size=X.shape[1]), rng.random(n), rng.normal(size=n)
+    D = X.astype(float) - shift
+    columns, start = np.array([4, 0, 3]), n // 3
+    for module in (reference, compiled):
+        sums = module.dense_moments(X, shift, weights, values)
+        assert_allclose(sums, [weights @ D, weights @ D**2, values @ D], rtol=1e-11)
+        for order in "CF":
+            out = np.empty((n - start, 3), order=order)
+            module.gather(X, start, columns, shift[columns], np.full(3, 2.0), weights[start:], out)
+            assert_allclose(out, 2 * weights[start:, None] * D[start:, columns], rtol=1e-13)
+
+
+@both
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_bad_entry_shows_even_with_zero_weight(module, order, bad):
+    X = np.ones((9, 5), order=order)
+    X[2, 3] = bad
+    sums = module.dense_moments(X, np.zeros(5), np.zeros(9), np.zeros(9))
+    assert_array_equal(np.isfinite(sums[1]), np.arange(5) != 3)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_threads_change_nothing(rng, order):
+    X, weights = np.asarray(rng.normal(size=(3001, 1001)), order=order), rng.random(3001)
+    S = sparse.csc_array(X)
+    columns, ones = np.arange(0, 1001, 3), np.ones(334)
+
+    def passes():
+        out = np.empty((3001, 334), order="F")
+        compiled.gather(X, 0, columns, ones, ones, weights, out)
+        return [
+            out,
+            compiled.dense_moments(X, X[0].copy(), weights, weights),
+            compiled.sparse_moments(S, weights, weights),
+            compiled.sparse_transposed_times(S, weights),
+            compiled.sparse_gram(S[:, :3], weights, S.tocsr()),
+        ]
+
+    alone = passes()
+    with threads.limit(3):
+        for threaded, expected in zip(passes(), alone, strict=True):
+            assert_allclose(threaded, expected, atol=1e-9)
+
+
+@both
+@pytest.mark.parametrize("n", [0, 40])
+def test_sparse_products(module, rng, n):
+    D = rng.normal(size=(n, 9)) * (rng.random((n, 9)) < 0.3)
+    X, weights, values, coef = sparse.csc_array(D), rng.random(n), rng.random(n), rng.random(9)
+    assert_allclose(
+        module.sparse_moments(X, weights, values), [weights @ D, weights @ D**2, values @ D]
+    )
+    assert_allclose(module.sparse_times(X, coef), D @ coef)
+    assert_allclose(module.sparse_transposed_times(X, values), values @ D)
+    assert_allclose(module.sparse_gram(X[:, :4], weights, X.tocsr()), (D[:, :4].T * weights) @ D)
+
+
+@both
+def test_logistic_rows_keep_their_digits_far_into_the_tails(module, rng):
+    eta = np.append(rng.normal(size=999) * 10 ** rng.uniform(-6, 2, 999), [0, 650, -650])
+    y = rng.integers(0, 2, len(eta)).astype(float)
+    value, slope, curvature = module.logistic_rows(y, eta)
+    sign = 1 - 2 * y
+    assert_allclose(value, np.logaddexp(0, sign * eta), rtol=1e-13)
+    assert_allclose(slope, sign * special.expit(sign * eta), rtol=1e-13)
+    assert_allclose(curvature, special.expit(eta) * special.expit(-eta), rtol=1e-13)
+    assert np.isfinite(module.logistic_rows(np.array([0.0, 1.0]), np.full(2, 1e300))).all()
+
+
+@both
+@pytest.mark.parametrize("k", [0, 1, 7, 50, 60])
+def test_top_k_gives_ties_to_the_lowest(module, rng, k):
+    exact = rng.integers(1, 6, 50).astype(float)
+    exact[[3, 30]], exact[[5, 6]] = np.inf, -np.inf
+    rounded = exact * (1 + 1e-13 * rng.normal(size=50))
+    assert_array_equal(module.top_k(rounded, k), np.sort(np.argsort(-exact, kind="stable")[:k]))
+
+
+@both
+def test_first_best(module):
+    assert module.first_best(np.array([1.0, 3 - 1e-12, 3.0, 2.0]), 1e-9) == 1
+    assert module.first_best(np.array([1.0, 3 - 1e-12, 3.0, 2.0]), 0.0) == 2
+    assert module.first_best(np.full(3, -np.inf), 0.0) == 0
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "starts", [np.arange(9), np.array([0, 3, 4, 6, 8])], ids=["columns", "groups"]
+)
+def test_bilinear_step_is_the_minimiser(seed, starts):
+    rng = np.random.default_rng(seed)
+
+    def lengths(z):
+        return np.sqrt(np.add.reduceat(z * z, starts[:-1]))
+
+    w, s = rng.normal(size=(2, 8))
+    s *= np.repeat(rng.integers(0, 2, len(starts) - 1) / lengths(s), np.diff(starts))
+    v, ratio = rng.normal() * 4, 10 ** rng.uniform(-2, 1)
+
+    def cost(z, t):
+        return (z - w) @ (z - w) + ratio * (z @ s - t + v) ** 2
+
+    z, t = compiled.bilinear_step(w, s, v, ratio, starts)
+    assert_allclose(
+        np.append(z, t), np.append(*reference.bilinear_step(w, s, v, ratio, starts)), atol=1e-10
+    )
+    assert lengths(z).sum() <= t + 1e-12
+    rival = optimize.minimize(
+        lambda z: cost(z, max(lengths(z).sum(), z @ s + v)), z, method="Powell"
+    )
+    assert cost(z, t) <= rival.fun + 1e-10
+
+
+class Quadratic:
+    """A random least-squares problem, and a tableau built by a module's pivots."""
+
+    def __init__(self, module, rng, support, p=9):
+        X = rng.normal(size=(2 * p, p))
+        self.G, self.c = X.T @ X, X.T @ rng.normal(size=2 * p)
+        self.A, self.H, self.b = np.zeros((6, p)), np.zeros((6, 6)), np.zeros(6)
+        self.r, self.d, self.active = self.c.copy(), np.diag(self.G).copy(), np.zeros(6, np.intp)
+        self.arrays = self.A, self.H, self.b, self.r, self.d
+        self.objective = -sum(
+            module.pivot_in(*self.arrays, self.active, size, j, self.G[j])
+            for size, j in enumerate(support)
+        )
+        self.floor = np.where(np.isin(np.arange(p), support), np.inf, 1e-10)
+
+    def least(self, S):
+        S = list(S)
+        return -self.c[S] @ np.linalg.solve(self.G[np.ix_(S, S)], self.c[S]) / 2
+
+
+@both
+@pytest.mark.parametrize("slot", [0, 2, 3])
+def test_pivots_equal_a_fresh_inverse(module, rng, slot):
+    q = Quadratic(module, rng, [5, 1, 7, 2])
+    assert q.objective == pytest.approx(q.least([5, 1, 7, 2]))
+    q.objective += module.pivot_out(*q.arrays, q.active, 4, slot)
+    S = q.active[:3]
+    assert set(S) == {5, 1, 7, 2} - {[5, 1, 7, 2][slot]}
+    H = np.linalg.inv(q.G[np.ix_(S, S)])
+    assert q.objective == pytest.approx(q.least(S))
+    assert_allclose(q.H[:3, :3], H, atol=1e-12)
+    assert_allclose(q.A[:3], H @ q.G[S], atol=1e-12)
+    assert_allclose(q.b[:3], H @ q.c[S], atol=1e-12)
+    assert_allclose(q.r, q.c - q.b[:3] @ q.G[S], atol=1e-12)
+    assert_allclose(q.d, np.diag(q.G - q.G[:, S] @ H @ q.G[S]), atol=1e-12)
+
+
+@both
+@pytest.mark.parametrize("p", [9, 530])
+def test_gains_equal_refits(module, rng, p):
+    S, slots = [5, 1, 7], np.arange(3)
+    q = Quadratic(module, rng, S, p)
+    entries = module.entry_gains(q.r, q.d, q.floor)
+    trades = module.trade_gains(*q.arrays, q.floor, slots, -np.inf)
+    for j in set(range(p)) - set(S):
+        falls = [q.objective - q.least({*S, j} - {i}) for i in S]
+        assert entries[j] == pytest.approx(q.objective - q.least([*S, j]), abs=1e-12)
+        assert trades[j] == pytest.approx(max(falls), abs=1e-12)
+        assert module.best_partner(*q.arrays, q.floor, slots, j, 0.0) == np.argmax(falls)
+    assert not entries[S].any()
+    assert (trades[S] == -np.inf).all()
+    bar = np.sort(trades)[-3:-1].mean()
+    helpful = module.trade_gains(*q.arrays, q.floor, slots, bar)
+    assert_allclose(helpful, np.where(trades > bar, trades, -np.inf))
+
+
+@both
+def test_group_gains_equal_refits(module, rng):
+    q, starts = Quadratic(module, rng, [0, 1]), np.array([0, 2, 5, 6, 9])
+    groups = [range(a, z) for a, z in zip(starts, starts[1:], strict=False)]
+    whole = np.concatenate([q.G[np.ix_(g, g)].ravel() for g in groups])
+    blocks = module.condition_blocks(whole, q.A[:2], q.G[:2], starts)
+    gains = module.block_gains(blocks, q.r, q.floor, starts, np.zeros((0, 9)))
+    assert_allclose(gains, [0, *(q.objective - q.least([0, 1, *g]) for g in groups[1:])])
+    root = np.linalg.inv(np.linalg.cholesky(q.H[:2, :2]))
+    freed, lost = root @ q.A[:2], root @ q.b[:2]
+    instead = module.block_gains(blocks, q.r + lost @ freed, q.floor, starts, freed)
+    assert_allclose(instead[1:], [-q.least(g) for g in groups[1:]])

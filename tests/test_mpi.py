@@ -1,0 +1,72 @@
+"""Real ranks under mpirun."""
+
+import pytest
+
+from tests.launching import ROOT, psfit, run
+
+pytestmark = pytest.mark.mpi
+
+
+def scenario(name, ranks, *arguments):
+    return run("-m", "tests.ranks.scenarios", name, *arguments, ranks=ranks)
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        *[("same_as_one_process", ranks) for ranks in (1, 2, 3, 4)],
+        ("published_iteration", 3),
+        ("traffic", 2),
+        ("text_and_labels", 3),
+        ("communicators", 3),
+        ("errors", 3),
+    ],
+)
+def test_scenario(name, ranks):
+    job = scenario(name, ranks)
+    assert job.returncode == 0, job.stderr
+    assert "all ranks passed" in job.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("uncaught_on_one_rank", "KeyError: 'only here'"),
+        ("uncaught_on_all_ranks", "ValueError: rank 1: k must"),
+    ],
+)
+def test_an_uncaught_error_ends_the_job_with_one_message(name, message):
+    job = scenario(name, 3)
+    assert job.returncode != 0
+    assert job.stderr.count(message) == job.stderr.count("Traceback") == 1
+
+
+def test_a_crash_on_one_rank_ends_the_command(tmp_path):
+    (tmp_path / "data.csv").write_text("x,y\n1,2\n2,3\n3,5\n4,4\n")
+    job = scenario(
+        "crash_in_the_command", 3, "fit", tmp_path / "data.csv", "--target", "y", "-k", 1
+    )
+    assert job.returncode != 0
+    assert job.stderr.count("Traceback") == job.stderr.count("TypeError") == 1
+
+
+def test_a_launcher_from_another_mpi_is_refused():
+    foreign = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "0"}
+    job = psfit("fit", "data.csv", "--target", "y", "-k", 1, env=foreign)
+    assert job.returncode == 2
+    assert "launcher belongs to another MPI" in job.stderr
+    doctor = psfit("doctor", env=foreign)
+    assert doctor.returncode == 1
+    assert "launcher belongs to another MPI" in doctor.stdout
+
+
+def test_doctor_reports_once():
+    job = psfit("doctor", ranks=2)
+    assert job.returncode == 0
+    assert job.stdout.count("2 on 1 host") == 1
+
+
+def test_the_example():
+    job = run(ROOT / "examples" / "mpi_fit.py", ranks=2)
+    assert "on 2 ranks" in job.stdout
+    assert "Held-out accuracy 9" in job.stdout
