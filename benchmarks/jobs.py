@@ -1,9 +1,10 @@
 """Measurements that need a process of their own. Each prints one JSON object."""
 
 import json
-import resource
+import re
 import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from scipy import sparse
@@ -34,9 +35,8 @@ def wide(loss):
     y = X[:, :50] @ rng.choice([-1.0, 1.0], 50) + 0.5 * rng.normal(size=n)
     model = ESTIMATORS[loss](50)
     seconds, _ = timed(partial(model.fit, X, y if loss == "squared" else y > 0), 1)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    # getrusage would report the parent's peak, which survives exec.
+    peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
     return {"seconds": seconds, "peak": peak, "found": int(model.support_[:50].sum())}
 
 

@@ -11,7 +11,7 @@ from psfit import SparseRegressor
 from psfit.problems import dense
 from psfit.problems.dense import DenseDesign
 from psfit.problems.sparse import SparseDesign
-from tests.truth import estimator, problem
+from tests.truth import assert_same_model, estimator, problem
 
 FORMS = {
     "C": (DenseDesign, np.ascontiguousarray),
@@ -49,6 +49,12 @@ def test_products(monkeypatch, form, offset, reused):
         ]
         for found, expected in pairs:
             assert_allclose(found, expected, atol=1e-11)
+
+
+def test_threads_do_not_change_a_fit(loss):
+    X, y = problem(loss, n=20_000, p=300, k=20)
+    one, three = (estimator(loss, 20, n_threads=count).fit(X, y) for count in (1, 3))
+    assert_same_model(three, one, 1e-10)
 
 
 def peak_bytes(fit):

@@ -131,7 +131,7 @@ def test_trouble_with_text_columns(shop):
         model.predict(X.assign(town=1))
     with pytest.raises(ValueError, match="'town' is not in the data"):
         model.predict(X.drop(columns="town"))
-    with pytest.raises(ValueError, match="missing value .* row 4, column 'town'"):
+    with pytest.raises(ValueError, match=r"missing value .* row 4, column 'town'"):
         model.fit(X.assign(town=X["town"].mask(X.index == 4)), y)
     with pytest.raises(ValueError, match="'day' of X holds datetime"):
         model.fit(X.assign(day=pd.Timestamp("2020-01-01")), y)
@@ -140,5 +140,6 @@ def test_trouble_with_text_columns(shop):
 
 
 def test_importing_psfit_loads_nothing_heavy():
-    code = "import sys, psfit, psfit.cli; print(*{'numpy', 'sklearn', 'numba', 'mpi4py'} & set(sys.modules))"
+    heavy = {"numpy", "sklearn", "numba", "mpi4py"}
+    code = f"import sys, psfit, psfit.cli; print(*{heavy} & set(sys.modules))"
     assert run("-c", code).stdout == "\n"

@@ -1,5 +1,7 @@
 """Each compiled kernel against its NumPy reference, and the references against definitions."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -198,7 +200,7 @@ def test_gains_equal_refits(module, rng, p):
 @both
 def test_group_gains_equal_refits(module, rng):
     q, starts = Quadratic(module, rng, [0, 1]), np.array([0, 2, 5, 6, 9])
-    groups = [range(a, z) for a, z in zip(starts, starts[1:], strict=False)]
+    groups = [range(a, z) for a, z in pairwise(starts)]
     whole = np.concatenate([q.G[np.ix_(g, g)].ravel() for g in groups])
     blocks = module.condition_blocks(whole, q.A[:2], q.G[:2], starts)
     gains = module.block_gains(blocks, q.r, q.floor, starts, np.zeros((0, 9)))

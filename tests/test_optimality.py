@@ -10,6 +10,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.preprocessing import StandardScaler
 
 from psfit import SparseClassifier, SparseRegressor
+from psfit.problems.synthetic import planted
 from psfit.solvers import BiCADMM
 from psfit.solvers.search import working_set
 from tests.truth import assert_same_model, enumerated, estimator, objective_on, problem
@@ -68,13 +69,14 @@ def test_no_single_trade_helps_even_from_outside_the_working_set(monkeypatch, lo
     assert model.result_.objective == pytest.approx(best, rel=1e-9)
 
 
-def test_recovers_a_planted_support_through_a_working_set(loss, solver):
-    from psfit.problems.synthetic import planted
-
+@pytest.mark.parametrize("first_guess", ["gradient", "newton step"])
+def test_recovers_a_planted_support_through_a_working_set(monkeypatch, loss, solver, first_guess):
+    if first_guess == "newton step":  # as for large k
+        monkeypatch.setattr(working_set, "ROUGH_STEPS", 0)
     data = planted(2000, 1500, 8, loss=loss, snr=10)
     model = estimator(loss, 8, solver=solver).fit(data.X, data.y)
     np.testing.assert_array_equal(model.support_, data.coef != 0)
-    assert model.result_.passes < 10
+    assert model.result_.passes < (10 if first_guess == "gradient" else 30)
 
 
 @pytest.mark.parametrize("fit_intercept", [True, False])

@@ -20,6 +20,9 @@ from psfit.problems.problem import build_problem
 from psfit.solvers.driver import Control, Driver
 from psfit.solvers.result import Step
 
+# From this k on, single BLAS calls are long enough to gain from its own threads.
+_LONG_PRODUCTS_K = 256
+
 
 @dataclass(frozen=True, eq=False)
 class Data:
@@ -61,7 +64,8 @@ def train(
         settings.effort, seed, settings.time_limit, None, progress if comm.rank == 0 else None
     )
     driver, share = Driver(control), comm.share_of_cores()
-    with threads.limit(n_threads or threads.default_count(share)):
+    long_products = min(settings.k, n_inputs) >= _LONG_PRODUCTS_K
+    with threads.limit(n_threads or threads.default_count(share), long_products=long_products):
         with driver.phase("first pass"):
             classes, y = two_classes(y, weights > 0, comm) if loss.classifies else (None, y)
             encoding, X = _design_matrix(data.X, Encoding(n_inputs, names), weights > 0, comm)

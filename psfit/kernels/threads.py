@@ -1,14 +1,16 @@
-"""One thread count for BLAS and the kernels.
+"""Threads for the passes over X.
 
 Kernels release the GIL and run on plain Python threads. Unlike Numba's own pools, those survive
-a fork and calls from several threads at once, both of which joblib does.
+a fork and calls from several threads at once, both of which joblib does. Products are split over
+the same threads, with BLAS on one: its idle workers spin, and NumPy and SciPy each have a pool,
+so with many short calls a threaded BLAS is slower than a serial one.
 """
 
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from functools import cache
 from typing import TypeVar
 
@@ -17,8 +19,9 @@ from threadpoolctl import ThreadpoolController
 T = TypeVar("T")
 
 # Starting a thread costs about as much as streaming this many entries.
-_ENTRIES_PER_THREAD = 1_000_000
+ENTRIES_PER_THREAD = 1_000_000
 _count: ContextVar[int] = ContextVar("threads", default=1)
+_blas_is_threaded: ContextVar[bool] = ContextVar("blas_is_threaded", default=False)
 
 
 def usable_cores() -> frozenset[int]:
@@ -42,22 +45,33 @@ def default_count(share: int) -> int:
 
 
 @contextmanager
-def limit(count: int) -> Iterator[None]:
-    """Run BLAS and the kernels on `count` threads."""
-    token = _count.set(count)
+def limit(count: int, *, long_products: bool = False) -> Iterator[None]:
+    """Use `count` threads. They go to BLAS as well if its calls will be `long_products`."""
+    tokens = _count.set(count), _blas_is_threaded.set(long_products)
     try:
-        with blas().limit(limits=count):
+        with blas().limit(limits=count if long_products else 1):
             yield
     finally:
-        _count.reset(token)
+        _count.reset(tokens[0])
+        _blas_is_threaded.reset(tokens[1])
 
 
-def split(task: Callable[[int, int], T], length: int, entries: int) -> list[T]:
+def parts(length: int, entries: int, *, products: bool = False) -> int:
+    """Into how many ranges to split work on this many entries, done by BLAS if it is `products`."""
+    if products and _blas_is_threaded.get():
+        return 1
+    return max(1, min(_count.get(), entries // ENTRIES_PER_THREAD, length))
+
+
+def split(
+    task: Callable[[int, int], T], length: int, entries: int, *, products: bool = False
+) -> list[T]:
     """Results of ``task(start, stop)`` over consecutive ranges that cover ``range(length)``."""
-    parts = min(_count.get(), entries // _ENTRIES_PER_THREAD, length)
-    if parts <= 1:
+    count = parts(length, entries, products=products)
+    if count == 1:
         return [task(0, length)]
-    edges = [length * part // parts for part in range(parts + 1)]
-    with ThreadPoolExecutor(parts - 1) as pool:
+    edges = [length * part // count for part in range(count + 1)]
+    with ThreadPoolExecutor(count - 1) as pool:
         others = pool.map(task, edges[1:-1], edges[2:])
-        return [task(0, edges[1]), *others]
+        # An empty context, like the pool's, keeps the task from splitting again.
+        return [Context().run(task, 0, edges[1]), *others]

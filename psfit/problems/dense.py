@@ -1,6 +1,6 @@
 """A dense design matrix of any memory layout, in float32 or float64."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psfit import kernels
+from psfit.kernels import threads
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.design import Reads
 
@@ -55,57 +56,77 @@ class DenseDesign:
         view = DenseDesign(self.X, self.columns[columns], centre, factor, self.spare, self.reads)
         if not reused or 8 * n * m > self.spare:
             return view
+        self.reads.entries += n * m
         copy = view._block(slice(0, n), by_columns=True)
         spare = self.spare - copy.nbytes
         return DenseDesign(copy, np.arange(m), np.zeros(m), np.ones(m), spare, Reads(), plain=True)
 
     def times(self, coef: Floats) -> Floats:
-        if self.plain:
+        self._count()
+        if self.plain and self.entries <= _BLOCK_ENTRIES:
             return self.X @ coef
         out = np.empty(len(self.X))
-        for rows in self._row_blocks():
-            out[rows] = self._block(rows) @ coef
+
+        def fill(rows: slice) -> Floats:
+            if self._span is None or not self._whole:
+                out[rows] = self._block(rows) @ coef
+            else:
+                out[rows] = self.X[rows] @ (coef * self.factor) - self.centre @ (coef * self.factor)
+            return np.zeros(0)
+
+        self._sum_over_rows(fill, gathered=0 if self._span and self._whole else self.shape[1])
         return out
 
     def transposed_times(self, values: Floats) -> Floats:
-        if self.plain:
+        if self._span is None:
+            return self.moments(values, values)[0]
+        self._count()
+        if self.plain and self.entries <= _BLOCK_ENTRIES:
             return values @ self.X
-        if self._span is not None:
-            return self._standardise(values @ self._raw(slice(None)), values.sum())
-        return self.moments(values, values)[0]
+        product = self._sum_over_rows(lambda rows: values[rows] @ self.X[rows, self._span], 0)
+        return self._standardise(product, values.sum())
 
     def moments(self, weights: Floats, values: Floats) -> Floats:
+        self._count()
         if self._whole:
-            self.reads.entries += self.X.size
             sums = kernels.dense_moments(self.X, self.centre, weights, values)
             sums[1] *= self.factor
             return sums * self.factor
-        sums, origin = np.zeros((3, self.shape[1])), np.zeros(self.shape[1])
-        for rows in self._row_blocks():
-            sums += kernels.dense_moments(self._block(rows), origin, weights[rows], values[rows])
-        return sums
+        origin = np.zeros(self.shape[1])
+        return self._sum_over_rows(
+            lambda rows: kernels.dense_moments(
+                self._block(rows), origin, weights[rows], values[rows]
+            ),
+            self.shape[1],
+        )
 
     def gram(self, weights: Floats, left: "DenseDesign | None" = None) -> Floats:
+        self._count()
         if left is None:
             roots = np.sqrt(weights)
-            blocks = (self._block(rows, roots) for rows in self._row_blocks(self.shape[1]))
-            return _total(block.T @ block for block in blocks)
-        if self._span is None:
-            widest = max(self, left, key=lambda design: design.shape[1])
-            return _total(
-                left._block(rows, weights).T @ self._block(rows)
-                for rows in widest._row_blocks(left.shape[1])
-            )
-        totals = np.zeros((left.shape[1], 1))
 
-        def products() -> Iterator[Floats]:
-            for rows in left._row_blocks(left.shape[1]):
-                block = left._block(rows, weights)
-                if not self.plain:
-                    totals[:, 0] += block.sum(axis=0)
-                yield block.T @ self._raw(rows)
+            def square(rows: slice) -> Floats:
+                block = self._block(rows, roots)
+                return block.T @ block
 
-        return self._standardise(_total(products()), totals)
+            return self._sum_over_rows(square, self.shape[1], self.shape[1])
+
+        left._count()
+        height, totals = left.shape[1], []
+
+        def cross(rows: slice) -> Floats:
+            block = left._block(rows, weights)
+            if self._span is None:
+                return block.T @ self._block(rows)
+            if not self.plain:
+                totals.append((rows.start, block.sum(axis=0)))
+            return block.T @ self.X[rows, self._span]
+
+        product = self._sum_over_rows(cross, height + (0 if self._span else self.shape[1]), height)
+        if not totals:
+            return product
+        in_row_order = [total for _, total in sorted(totals, key=lambda item: item[0])]
+        return self._standardise(product, np.sum(in_row_order, axis=0)[:, None])
 
     def first_non_finite(self, column: int) -> tuple[int, float] | None:
         rows = np.flatnonzero(~np.isfinite(self.X[:, column]))
@@ -128,10 +149,8 @@ class DenseDesign:
         filled = self.shape[1] >= 0.75 * (span.stop - span.start)
         return span if filled and np.abs(self.centre * self.factor).max() <= _MILD_CENTRE else None
 
-    def _raw(self, rows: slice) -> Floats:
-        block = self.X[rows, self._span]
-        self.reads.entries += block.size
-        return block
+    def _count(self) -> None:
+        self.reads.entries += self.shape[0] * self.shape[1]
 
     def _standardise(self, product: Floats, totals: Floats | float) -> Floats:
         """Turn ``L'X[:, span]`` into ``L'Z``, given the column totals of L."""
@@ -143,21 +162,38 @@ class DenseDesign:
         product *= self.factor
         return product
 
-    def _row_blocks(self, product_rows: int = 0) -> list[slice]:
-        """Blocks that fit the cache; taller ones for a product with `product_rows` rows."""
-        n, width = self.shape[0], max(1, self.shape[1])
-        step = max(1, _BLOCK_ENTRIES // width)
-        if product_rows:
-            affordable = max(product_rows, self.spare // (32 * width))
-            step = max(step, min(max(_PRODUCT_ROWS, 2 * product_rows), affordable))
-        return [slice(start, min(n, start + step)) for start in range(0, max(n, 1), step)]
+    def _sum_over_rows(
+        self, task: Callable[[slice], Floats], gathered: int, height: int = 0
+    ) -> Floats:
+        """The sum of `task` over blocks of rows, on several threads.
+
+        The task gathers `gathered` columns, and forms a product with `height` rows, if any.
+        """
+        n, width = self.shape
+        entries = n * width * (1 + height // 16)
+        if height:  # each thread holds two products, and together they must fit in spare memory
+            entries = min(
+                entries,
+                threads.ENTRIES_PER_THREAD * max(2, self.spare // (64 * height * width + 1)),
+            )
+        step = _BLOCK_ENTRIES // gathered if gathered else n
+        if height:
+            affordable = self.spare // (32 * gathered * threads.parts(n, entries, products=True))
+            step = max(step, min(max(_PRODUCT_ROWS, 2 * height), max(height, affordable)))
+        if step >= n and entries < threads.ENTRIES_PER_THREAD:
+            return task(slice(0, n))
+
+        def over(first: int, last: int) -> Floats:
+            starts = range(first, max(last, first + 1), max(step, 1))
+            return _total(task(slice(start, min(start + starts.step, last))) for start in starts)
+
+        return _total(iter(threads.split(over, n, entries, products=True)))
 
     def _block(
         self, rows: slice, scale: Floats | None = None, *, by_columns: bool = False
     ) -> Floats:
         """``scale[rows, None] * Z[rows]``, laid out `by_columns` or else like X."""
         scale = np.ones(rows.stop - rows.start) if scale is None else scale[rows]
-        self.reads.entries += len(scale) * self.shape[1]
         by_columns = by_columns or abs(self.X.strides[0]) < abs(self.X.strides[1])
         block = np.empty((len(scale), self.shape[1]), order="F" if by_columns else "C")
         kernels.gather(self.X, rows.start, self.columns, self.centre, self.factor, scale, block)

@@ -46,9 +46,9 @@ class Cholesky:
         return lapack.dtrtri(self._lower, lower=True)[0] if len(self.kept) else np.empty((0, 0))
 
 
-def conjugate_gradients(times: Solve, size: int) -> Solve:
+def conjugate_gradients(times: Solve, size: int, max_steps: int = 200) -> Solve:
     """An inexact solver for a matrix known by its products, accurate enough for Newton steps."""
     from scipy.sparse.linalg import LinearOperator, cg
 
     operator = LinearOperator((size, size), times, dtype=np.float64)
-    return lambda right: cg(operator, right, rtol=1e-3, maxiter=200)[0]
+    return lambda right: cg(operator, right, rtol=1e-2, maxiter=max_steps)[0]

@@ -188,9 +188,7 @@ def communicators():
     assert model.comm is half
 
     counts = []
-    watch = BiCADMM(
-        callback=lambda _: counts.extend(lib.num_threads for lib in threads.blas().lib_controllers)
-    )
+    watch = BiCADMM(callback=lambda _: counts.append(threads.parts(10**9, 10**12)))
     model = psfit.SparseRegressor(3, solver=watch, comm=WORLD, random_state=None).fit(X, y)
     assert max(counts) <= max(1, os.cpu_count() // SIZE)
     model.set_params(solver="bicadmm", time_limit=1e-9).fit(X, y)

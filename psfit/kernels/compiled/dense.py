@@ -131,7 +131,7 @@ def _gather_rows_to_columns(
     scale: Floats,
     out: Floats,
 ) -> None:
-    # Eight rows at a time fill one cache line of each column.
+    """`out` is transposed. Eight rows at a time fill one cache line of each column."""
     for first in range(a, z, 8):
         last = min(first + 8, z)
         for j in range(len(columns)):
@@ -142,7 +142,7 @@ def _gather_rows_to_columns(
 
 @jit
 def _gather_columns(
-    Xt: NDArray[Any],
+    X: NDArray[Any],
     start: int,
     a: int,
     z: int,
@@ -152,9 +152,10 @@ def _gather_columns(
     scale: Floats,
     out: Floats,
 ) -> None:
+    """X and `out` are both transposed."""
     row_scales = scale[a:z]
     for j in range(len(columns)):
-        source, target = Xt[columns[j], start + a : start + z], out[j, a:z]
+        source, target = X[columns[j], start + a : start + z], out[j, a:z]
         origin, column_scale = centre[j], factor[j]
         for i in range(len(row_scales)):
             target[i] = (source[i] - origin) * column_scale * row_scales[i]

@@ -82,6 +82,19 @@ class Oracle:
         self.work.evaluation(len(self.problem.factor))
         return self._team.sum("gradient", fit.point)
 
+    def rough_newton_step(self, fit: Fit, n_steps: int) -> Floats:
+        """A few conjugate-gradient steps in every coefficient, with the null model's Hessian."""
+        lead, p = self._lead, len(self.problem.factor)
+        null = Point(np.arange(p), np.append(self.null.point.theta, np.zeros(p)))
+        ridge = np.append(np.zeros(lead), self.problem.ridge)
+
+        def times(direction: Floats) -> Floats:
+            self.work.evaluation(p)
+            return self._team.sum("hessian_times", null, direction) + ridge * direction
+
+        gradient = np.append(np.zeros(lead), self.gradient(fit))
+        return conjugate_gradients(times, lead + p, n_steps)(gradient)[lead:]
+
     def expand(self, fit: Fit, columns: Indices | None = None) -> Expansion:
         """The expansion on `columns`, by default all. A quadratic's is about the null model."""
         problem = self.problem

@@ -7,6 +7,14 @@ import numpy as np
 from psfit.solvers.search.descent import Descent
 from psfit.solvers.search.tableau import Tableau
 
+# A descent that ends this close to the best objective, relatively, agrees with it.
+_CLOSE = 1e-4
+# When descents end this far above the best on average, there is much to gain.
+_WIDE_SPREAD = 0.05
+# Rounds without improvement after which a chain ends: on smooth ground, and on rugged.
+_PATIENCE = 12, 30
+_LARGEST_KICK = 16
+
 
 @dataclass(frozen=True)
 class Effort:
@@ -22,25 +30,26 @@ class Effort:
     agreements: int
     #: The most rounds, for each group in the working set.
     rounds_per_group: int
+    #: Whether to widen the search even where it looks settled.
+    thorough: bool = False
 
     def scaled(self, modest: float = 1.0, most: float = 1.0) -> "Effort":
         """The effort with its budgets multiplied."""
         return replace(self, modest=self.modest * modest, most=self.most * most)
 
+    def budget(self, spread: float) -> float:
+        """The work to spend when descents end this far from the best, relatively, on average."""
+        modest = self.modest if spread > _CLOSE else self.modest / 2
+        return min(self.most, max(modest, self.most * (spread / _WIDE_SPREAD) ** 2))
+
 
 EFFORTS = {
     "low": Effort(least=0, modest=5e6, most=5e7, agreements=1, rounds_per_group=2),
     "normal": Effort(least=3e6, modest=3e7, most=9e8, agreements=4, rounds_per_group=10),
-    "high": Effort(least=1e8, modest=2e9, most=1.5e10, agreements=16, rounds_per_group=150),
+    "high": Effort(
+        least=1e8, modest=2e9, most=1.5e10, agreements=16, rounds_per_group=150, thorough=True
+    ),
 }
-
-# A descent that ends this close to the best objective, relatively, agrees with it.
-_CLOSE = 1e-4
-# When descents end this far above the best on average, there is much to gain.
-_WIDE_SPREAD = 0.05
-# Rounds without improvement after which a chain ends: on smooth ground, and on rugged.
-_PATIENCE = 12, 30
-_LARGEST_KICK = 16
 
 
 @dataclass(frozen=True)
@@ -79,7 +88,7 @@ def explore(
     spread, leading = 0.0, True  # `leading`: whether this chain found the best model
     for index in driver.rounds(effort.rounds_per_group * len(descent.sparsity)):
         spent, restart = oracle.work.spent - began, stalled >= _PATIENCE[spread > _WIDE_SPREAD]
-        budget = min(effort.most, max(effort.modest, effort.most * (spread / _WIDE_SPREAD) ** 2))
+        budget = effort.budget(spread)
         settled = agreements >= effort.agreements and spent >= effort.least
         if settled or not best.removable() or not descent.can_fall(best):
             return Exploration(best, True, spread)

@@ -9,9 +9,12 @@ from psfit.solvers.search.gains import Gains
 from psfit.solvers.search.oracle import Expansion, Fit, Oracle
 from psfit.solvers.search.tableau import Tableau
 
+# Conjugate-gradient steps, of two passes each, in a rough Newton step.
+ROUGH_STEPS = 10
+
 
 class Screen:
-    """Scores every group of the problem; those in the working set get minus infinity."""
+    """Scores every group of the problem, at three levels of cost."""
 
     def __init__(self, oracle: Oracle) -> None:
         self._oracle, self._all = oracle, oracle.problem.sparsity
@@ -24,7 +27,10 @@ class Screen:
         self._rows.clear()
 
     def by_gradient(self, fit: Fit, curvature: float, working: Indices) -> Floats:
-        """A cheap, low estimate of the fall from adding each group: one pass over X."""
+        """A cheap, low estimate of the fall from adding each group: one pass over X.
+
+        The groups in `working` get minus infinity.
+        """
         columns = self._all.columns
         gradient = self._oracle.gradient(fit)[columns]
         falls = gradient * gradient / (2 * (curvature + self._oracle.problem.ridge[columns]))
@@ -32,8 +38,14 @@ class Screen:
         scores[working] = -np.inf
         return scores
 
+    def by_newton_step(self, fit: Fit) -> Floats:
+        """Each group's length in a rough Newton step, which sees through correlated columns."""
+        return self._all.lengths(
+            self._oracle.rough_newton_step(fit, ROUGH_STEPS)[self._all.columns]
+        )
+
     def exactly(self, tableau: Tableau, fit: Fit) -> Floats:
-        """The fall in the quadratic model from each group's best trade, or its addition."""
+        """The model's fall from each outside group's best trade or addition; -inf for the rest."""
         oracle, size = self._oracle, tableau.size
         scores = np.full(len(self._all), -np.inf)
         outside = np.delete(self._all.ids, tableau.sparsity.ids)
@@ -60,8 +72,12 @@ class Screen:
         columns = support.columns.tolist()
         rows = np.zeros((len(columns), len(everywhere.columns)))
         new = np.array([i for i, column in enumerate(columns) if column not in self._rows], np.intp)
-        if len(new):
-            wanted = self._all.columns[self._all.entries(outside)]
+        wanted = self._all.columns[self._all.entries(outside)]
+        if (
+            len(new) and 4 * len(wanted) >= 3 * rows.shape[1]
+        ):  # picking would cost more than it saves
+            rows[new] = self._oracle.gram(support.take(new), everywhere)
+        elif len(new):
             rows[np.ix_(new, wanted)] = self._oracle.gram(
                 support.take(new), everywhere.take(wanted)
             )

@@ -34,19 +34,18 @@ class SubsetSearch:
         self._k, self._swaps = oracle.problem.sparsity.k, swaps
         self._working = WorkingSet(oracle, restricted=working_set, swaps=swaps)
         self._tableau: Tableau | None = None
-        #: The latest exact scores of the groups outside the working set.
-        self._outside: Floats | None = None
+        #: Each group's fall from its best move, as of the latest exact screening.
+        self._scores: Floats | None = None
         self.fit = oracle.null
 
     def alternate(self, start: Indices) -> None:
         """From the groups `start`, solve on a working set and add what the gradient favours."""
         oracle, working = self._oracle, self._working
         self.fit = oracle.refit(start, self.fit)
-        count = working.first_size() - len(start)
-        scores = working.screen.by_gradient(self.fit, 1.0, start)
+        working.begin(self.fit)
+        count = len(working)
         for _ in self._driver.rounds(_ROUNDS):
             before = self.fit.objective
-            working.extend(scores, count, self.fit.ids)
             # The ADMM would only repeat itself on a set that has hardly changed.
             tableau = self._solve(propose=not self._swaps or 8 * count > len(working))
             self._driver.record(self.fit.objective)
@@ -59,6 +58,7 @@ class SubsetSearch:
             if scores.max() <= bar:
                 break
             count = min(max(self._k, 8), 8 + int((scores > max(bar / 2, scores.max() / 50)).sum()))
+            working.extend(scores, count, self.fit.ids)
 
     def swap(self) -> None:
         """Descend until no trade with any group helps, inside the working set or outside."""
@@ -77,36 +77,42 @@ class SubsetSearch:
                 or self._driver.expired()
             ):
                 break
-            self._outside = working.screen.exactly(tableau, self.fit)
-            helpful = int(descent.worth_trying(tableau, self._outside).sum())
+            self._scores = working.screen.exactly(tableau, self.fit)
+            helpful = int(descent.worth_trying(tableau, self._scores).sum())
+            self._scores[working.sparsity.ids] = Gains.inside(tableau).trades()
             if not helpful:
                 break
-            working.extend(self._outside, min(max(self._k, 8), 2 * helpful + 8), self.fit.ids)
+            working.extend(self._scores, min(max(self._k, 8), 2 * helpful + 8), self.fit.ids)
 
     def perturb(self) -> None:
-        """Explore the working set, and wider ones while that promises much and the budget lasts."""
-        oracle, working, control = self._oracle, self._working, self._driver.control
-        rng, thorough = np.random.default_rng(control.seed), control.effort == "high"
-        # On a large problem, a search of the usual length would be too short to matter.
-        growth = 1 + oracle.work.spent / 2e10
-        effort = EFFORTS[control.effort].scaled(1 + oracle.work.spent / 6e8, growth)
+        """Look for better local optima. High effort goes on from where normal effort ends."""
+        control, spent = self._driver.control, self._oracle.work.spent
+        rng = np.random.default_rng(control.seed)
+        for name in ["normal", "high"] if control.effort == "high" else [control.effort]:
+            # On a large problem, a search of the usual length would be too short to matter.
+            self._perturb(EFFORTS[name].scaled(1 + spent / 6e8, 1 + spent / 2e10), rng)
+
+    def _perturb(self, effort: Effort, rng: np.random.Generator) -> None:
+        """Explore the working set, then others while that promises much and the budget lasts."""
+        oracle, working = self._oracle, self._working
         end = oracle.work.spent + effort.most
         for _ in self._driver.rounds(_ROUNDS):
             before, left = self.fit.objective, end - oracle.work.spent
-            widen = working.can_double(left)
-            share = min(left / effort.most, 0.2 if widen else 1.0)
+            share = min(left / effort.most, 1.0 if working.covers_all else 0.2)
             found = self._explore(effort.scaled(most=share), rng)
             improved = oracle.better(self.fit.objective, before)
             if improved:
                 with self._driver.phase("swaps"):
                     self.swap()
-            if (
-                not (widen and (found.rugged or thorough))
-                or self._outside is None
-                or oracle.work.spent >= end
-            ):
+            left = end - oracle.work.spent
+            widen = working.can_double(left)
+            promising = found.rugged or (effort.thorough and (widen or improved))
+            if not promising or left <= 0 or working.covers_all or self._scores is None:
                 break
-            working.extend(self._outside, len(working), self.fit.ids)
+            if widen:
+                working.extend(self._scores, len(working), self.fit.ids)
+            elif improved:
+                working.replace(self._scores, self.fit.ids)
 
     def _explore(self, effort: Effort, rng: np.random.Generator) -> Exploration:
         """Perturb the quadratic model, and then the loss itself if that model may mislead."""
@@ -117,9 +123,7 @@ class SubsetSearch:
             rng,
         )
         cheap = oracle.work.product_cost(found.best.size, len(found.best.r)) <= _CHEAP_MODEL
-        if oracle.quadratic or (
-            found.unanimous and not cheap and self._driver.control.effort != "high"
-        ):
+        if oracle.quadratic or (found.unanimous and not cheap and not effort.thorough):
             return found
         return self._explore_by(self._true_descent(), effort.scaled(2.0, 0.9), rng)
 

@@ -41,11 +41,13 @@ class Work:
         """Count a block of the Hessian."""
         self.spent += self.product_cost(left, right)
 
+    def evaluation_cost(self, columns: int) -> float:
+        """The price of the loss and its gradient on some columns."""
+        return _REQUEST + self._rows * _LOSS_ROW + 2 * _STREAMED_ENTRY * self.height * columns
+
     def evaluation(self, columns: int) -> None:
         """Count the loss and its gradient on some columns."""
-        self.spent += (
-            _REQUEST + self._rows * _LOSS_ROW + 2 * _STREAMED_ENTRY * self.height * columns
-        )
+        self.spent += self.evaluation_cost(columns)
 
     def move(self, members: int, columns: int) -> None:
         """Count one update or scan of a tableau."""

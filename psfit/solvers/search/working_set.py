@@ -6,7 +6,7 @@ from psfit import kernels
 from psfit.kernels.arrays import Floats, Indices
 from psfit.solvers.search.model import QuadraticModel
 from psfit.solvers.search.oracle import Fit, Oracle
-from psfit.solvers.search.screening import Screen
+from psfit.solvers.search.screening import ROUGH_STEPS, Screen
 
 # Up to this many entries, a single Gram row is cheap enough to fetch when it is needed.
 _CHEAP_ROW = 1_000_000
@@ -34,15 +34,22 @@ class WorkingSet:
         """Whether no group is outside."""
         return len(self) == len(self._all)
 
-    def first_size(self) -> int:
-        """Groups to begin with: all of them if screening would cost more than it saves."""
-        work, p = self._oracle.work, len(self._all.columns)
+    def begin(self, fit: Fit) -> None:
+        """Choose the first set, about `fit`: everything, if screening would cost more."""
+        work, k, p = self._oracle.work, self._all.k, len(self._all.columns)
         few = 3 * self._all.widest_support + (120 if self._oracle.quadratic else 32)
         cheap_rows = work.height * p <= _CHEAP_ROW and self._swaps
+        block_cost = work.product_cost(self._all.widest_support, 2 * self._all.widest_support)
         if not self._restricted or p <= min(few, _WIDEST) or cheap_rows:
-            return len(self._all)
-        free_columns = np.sqrt(2 * _CHEAP_BLOCK / work.per_gram_entry)
-        return max(2 * self._all.k + 8, int(free_columns * len(self._all) / p))
+            scores, size = np.zeros(len(self._all)), len(self._all)
+        elif block_cost > ROUGH_STEPS * work.evaluation_cost(p):
+            # Beside so large a Gram block, passes are cheap, and a better guess saves a round.
+            scores, size = self.screen.by_newton_step(fit), 3 * k // 2 + 8
+        else:
+            free_columns = np.sqrt(2 * _CHEAP_BLOCK / work.per_gram_entry)
+            scores = self.screen.by_gradient(fit, 1.0, fit.ids)
+            size = max(2 * k + 8, int(free_columns * len(self._all) / p))
+        self.extend(scores, size - len(fit.ids), fit.ids)
 
     def core(self, promise: Floats) -> Indices:
         """Positions of the most promising groups, as many as the ADMM should iterate on."""
@@ -56,13 +63,22 @@ class WorkingSet:
 
     def extend(self, scores: Floats, count: int, support: Indices) -> None:
         """Add the groups `support`, and the `count` best-scored of those outside."""
-        kept = np.union1d(self.sparsity.ids, support)
-        scores[kept] = -np.inf
         if len(self.sparsity.columns) > max(_WIDEST, 6 * self._all.widest_support):
-            kept, self._model = support, None
-            self.screen.forget()
+            self._clear()
+        kept, scores = np.union1d(self.sparsity.ids, support), scores.copy()
+        scores[kept] = -np.inf
         self.sparsity = self._all.restrict(np.union1d(kept, kernels.top_k(scores, count)))
         self._oracle.focus(self.sparsity.columns)
+
+    def replace(self, scores: Floats, support: Indices) -> None:
+        """Choose a set of the same size afresh."""
+        count = len(self) - len(support)
+        self._clear()
+        self.extend(scores, count, support)
+
+    def _clear(self) -> None:
+        self._model, self.sparsity = None, self._all.restrict(np.zeros(0, np.intp))
+        self.screen.forget()
 
     def model(self, fit: Fit, *, whole: bool = True) -> QuadraticModel:
         """The quadratic model about `fit`; `whole` if many of its rows will be needed."""
