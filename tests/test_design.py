@@ -25,8 +25,8 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("offset", [0, 2**22])
-@pytest.mark.parametrize("reused", [False, True])
-def test_products(monkeypatch, form, offset, reused):
+@pytest.mark.parametrize("keep_as", [None, "copy"])
+def test_products(monkeypatch, form, offset, keep_as):
     monkeypatch.setattr(dense, "_BLOCK_ENTRIES", 64)
     monkeypatch.setattr(dense, "_PRODUCT_ROWS", 8)
     rng = np.random.default_rng(0)
@@ -38,11 +38,13 @@ def test_products(monkeypatch, form, offset, reused):
     whole = kind.of(convert(X.astype(float)), weights).standardised(X.mean(0), 1 / X.std(0))
     standard, left = (X - X.mean(0)) / X.std(0), np.array([3, 8])
     for columns in (np.arange(10), np.array([9, 3, 0]), np.array([1, 2, 3, 5, 6])):
-        design, Z = whole.select(columns, reused=reused), standard[:, columns]
+        design, Z = whole.select(columns, keep_as), standard[:, columns]
         coef = rng.normal(size=len(columns))
         pairs = [
             (design.times(coef), Z @ coef),
             (design.transposed_times(values), values @ Z),
+            (design.times(np.outer(coef, [1, 2])), np.outer(Z @ coef, [1, 2])),
+            (design.transposed_times(np.stack([values, weights])), [values @ Z, weights @ Z]),
             (design.moments(weights, values), [weights @ Z, weights @ Z**2, values @ Z]),
             (design.gram(weights), (Z.T * weights) @ Z),
             (design.gram(weights, whole.select(left)), (standard[:, left].T * weights) @ Z),

@@ -10,9 +10,17 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.preprocessing import StandardScaler
 
 from psfit import SparseClassifier, SparseRegressor
+from psfit.comm.base import Communicator
+from psfit.comm.team import Team
+from psfit.problems.losses import LOSSES
+from psfit.problems.problem import build_problem
 from psfit.problems.synthetic import planted
 from psfit.solvers import BiCADMM
-from psfit.solvers.search import working_set
+from psfit.solvers.search import screening, working_set
+from psfit.solvers.search.model import QuadraticModel
+from psfit.solvers.search.oracle import Oracle
+from psfit.solvers.search.shard import Shard
+from psfit.solvers.search.tableau import Tableau
 from tests.truth import assert_same_model, enumerated, estimator, objective_on, problem
 
 
@@ -67,6 +75,28 @@ def test_no_single_trade_helps_even_from_outside_the_working_set(monkeypatch, lo
     columns = [np.flatnonzero(np.isin(groups, list(support))) for support in supports]
     best = min(objective_on(support, X, y, loss, model.l2) for support in columns)
     assert model.result_.objective == pytest.approx(best, rel=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_sketch_keeps_every_column_that_would_help(monkeypatch, loss, seed):
+    monkeypatch.setattr(screening, "_CHEAP_SCREEN", 0)
+    data = planted(3000, 600, 20, loss=loss, seed=seed, snr=20)
+    # The support is noisy copies of the true columns, so each has a better twin outside.
+    noisy = data.X[:, data.coef != 0] + 0.3 * np.random.default_rng(seed).normal(size=(3000, 20))
+    comm, support = Communicator(), np.arange(20)
+    task = build_problem(
+        np.hstack([noisy, data.X]), data.y, None, comm, loss=LOSSES[loss], k=20, l2=1e-4
+    )
+    oracle = Oracle(task, Team(comm, Shard(task.local).routines()))
+    fit = oracle.refit(support, oracle.null)
+    tableau = Tableau(QuadraticModel(oracle, task.sparsity.restrict(support), fit), support)
+    exact, sketched = (
+        screening.Screen(oracle).by_moves(tableau, fit, thorough=x) for x in (True, False)
+    )
+    assert (exact > 0).sum() >= 15
+    assert_allclose(sketched[exact > 0], exact[exact > 0])
+    assert (sketched[exact <= 0] <= 0).all()
+    assert np.isclose(sketched, exact).mean() < 0.3  # the rest were never scored exactly
 
 
 @pytest.mark.parametrize("first_guess", ["gradient", "newton step"])

@@ -12,6 +12,7 @@ from psfit import kernels
 from psfit.kernels import threads
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.design import Reads
+from psfit.problems.scratch import Scratch
 
 # A block of this many entries stays in cache between being gathered and being multiplied.
 _BLOCK_ENTRIES = 1 << 17
@@ -30,8 +31,7 @@ class DenseDesign:
     columns: Indices
     centre: Floats
     factor: Floats
-    #: Bytes that copies of columns may still take.
-    spare: int
+    scratch: Scratch
     reads: Reads
     #: Whether X is our own standardised copy, and so equal to Z.
     plain: bool = False
@@ -41,7 +41,9 @@ class DenseDesign:
         """A view of X about its heaviest row, so that a constant column is exactly zero."""
         n, p = X.shape
         origin = X[np.argmax(weights)].astype(np.float64) if n else np.zeros(p)
-        return cls(X, np.arange(p), origin, np.ones(p), max(X.nbytes // 5, 1 << 23), Reads())
+        return cls(
+            X, np.arange(p), origin, np.ones(p), Scratch(max(X.nbytes * 3 // 14, 1 << 23)), Reads()
+        )
 
     def __post_init__(self) -> None:
         self.shape = (len(self.X), len(self.columns))
@@ -50,41 +52,49 @@ class DenseDesign:
     def standardised(self, centre: Floats, factor: Floats) -> "DenseDesign":
         return replace(self, centre=centre, factor=factor)
 
-    def select(self, columns: Indices, *, reused: bool = False) -> "DenseDesign":
+    def select(self, columns: Indices, keep_as: str | None = None) -> "DenseDesign":
         n, m = len(self.X), len(columns)
         centre, factor = self.centre[columns], self.factor[columns]
-        view = DenseDesign(self.X, self.columns[columns], centre, factor, self.spare, self.reads)
-        if not reused or 8 * n * m > self.spare:
+        view = DenseDesign(self.X, self.columns[columns], centre, factor, self.scratch, self.reads)
+        copy = self.scratch.take(keep_as, n, m) if keep_as else None
+        if copy is None:
             return view
-        self.reads.entries += n * m
-        copy = view._block(slice(0, n), by_columns=True)
-        spare = self.spare - copy.nbytes
-        return DenseDesign(copy, np.arange(m), np.zeros(m), np.ones(m), spare, Reads(), plain=True)
+        view._count()
+        kernels.gather(self.X, 0, view.columns, centre, factor, np.ones(n), copy)
+        return DenseDesign(
+            copy, np.arange(m), np.zeros(m), np.ones(m), self.scratch, Reads(), plain=True
+        )
 
     def times(self, coef: Floats) -> Floats:
         self._count()
         if self.plain and self.entries <= _BLOCK_ENTRIES:
             return self.X @ coef
-        out = np.empty(len(self.X))
+        out, scaled = np.empty((len(self.X), *coef.shape[1:])), (coef.T * self.factor).T
+        in_place = self._span is not None and self._whole
 
         def fill(rows: slice) -> Floats:
-            if self._span is None or not self._whole:
-                out[rows] = self._block(rows) @ coef
-            else:
-                out[rows] = self.X[rows] @ (coef * self.factor) - self.centre @ (coef * self.factor)
+            out[rows] = (
+                self.X[rows] @ scaled - self.centre @ scaled
+                if in_place
+                else self._block(rows) @ coef
+            )
             return np.zeros(0)
 
-        self._sum_over_rows(fill, gathered=0 if self._span and self._whole else self.shape[1])
+        self._sum_over_rows(fill, gathered=0 if in_place else self.shape[1])
         return out
 
     def transposed_times(self, values: Floats) -> Floats:
-        if self._span is None:
+        if self._span is None and values.ndim == 1:
             return self.moments(values, values)[0]
         self._count()
+        if self._span is None:
+            return self._sum_over_rows(
+                lambda rows: values[:, rows] @ self._block(rows), self.shape[1], len(values)
+            )
         if self.plain and self.entries <= _BLOCK_ENTRIES:
             return values @ self.X
-        product = self._sum_over_rows(lambda rows: values[rows] @ self.X[rows, self._span], 0)
-        return self._standardise(product, values.sum())
+        product = self._sum_over_rows(lambda rows: values[..., rows] @ self.X[rows, self._span], 0)
+        return self._standardise(product, values.sum(axis=-1, keepdims=True))
 
     def moments(self, weights: Floats, values: Floats) -> Floats:
         self._count()
@@ -174,11 +184,14 @@ class DenseDesign:
         if height:  # each thread holds two products, and together they must fit in spare memory
             entries = min(
                 entries,
-                threads.ENTRIES_PER_THREAD * max(2, self.spare // (64 * height * width + 1)),
+                threads.ENTRIES_PER_THREAD
+                * max(2, self.scratch.limit // (64 * height * width + 1)),
             )
         step = _BLOCK_ENTRIES // gathered if gathered else n
         if height:
-            affordable = self.spare // (32 * gathered * threads.parts(n, entries, products=True))
+            affordable = self.scratch.limit // (
+                64 * gathered * threads.parts(n, entries, products=True)
+            )
             step = max(step, min(max(_PRODUCT_ROWS, 2 * height), max(height, affordable)))
         if step >= n and entries < threads.ENTRIES_PER_THREAD:
             return task(slice(0, n))
@@ -189,12 +202,10 @@ class DenseDesign:
 
         return _total(iter(threads.split(over, n, entries, products=True)))
 
-    def _block(
-        self, rows: slice, scale: Floats | None = None, *, by_columns: bool = False
-    ) -> Floats:
-        """``scale[rows, None] * Z[rows]``, laid out `by_columns` or else like X."""
+    def _block(self, rows: slice, scale: Floats | None = None) -> Floats:
+        """``scale[rows, None] * Z[rows]``, laid out like X."""
         scale = np.ones(rows.stop - rows.start) if scale is None else scale[rows]
-        by_columns = by_columns or abs(self.X.strides[0]) < abs(self.X.strides[1])
+        by_columns = abs(self.X.strides[0]) < abs(self.X.strides[1])
         block = np.empty((len(scale), self.shape[1]), order="F" if by_columns else "C")
         kernels.gather(self.X, rows.start, self.columns, self.centre, self.factor, scale, block)
         return block

@@ -31,14 +31,18 @@ class Design(Protocol):
     def standardised(self, centre: Floats, factor: Floats) -> Self:
         """The same X under another centre and factor."""
 
-    def select(self, columns: Indices, *, reused: bool = False) -> Self:
-        """Some columns of Z. If they will be `reused`, they are copied where memory allows."""
+    def select(self, columns: Indices, keep_as: str | None = None) -> Self:
+        """Some columns of Z.
+
+        A name in `keep_as` says that they will be read often. They are then copied where memory
+        allows, and the last selection of that name must not be used again.
+        """
 
     def times(self, coef: Floats) -> Floats:
-        """``Z @ coef``, shape (n,)."""
+        """``Z @ coef``, for a vector (p,) or a few of them (p, q)."""
 
     def transposed_times(self, values: Floats) -> Floats:
-        """``Z' @ values``, shape (p,)."""
+        """``values @ Z``, for a vector (n,) or a few of them (q, n)."""
 
     def moments(self, weights: Floats, values: Floats) -> Floats:
         """``weights'Z``, ``weights'Z^2`` and ``values'Z`` in one pass, shape (3, p)."""

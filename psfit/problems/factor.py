@@ -41,6 +41,12 @@ class Cholesky:
         solution[self.kept] = blas.dtrsv(self._lower, forward, lower=True, trans=1)
         return solution
 
+    def root(self) -> Floats:
+        """L such that ``LL'`` is the matrix on `kept`, and zero elsewhere; shape (size, kept)."""
+        root = np.zeros((self.size, len(self.kept)))
+        root[self.kept] = self._lower
+        return root
+
     def inverse_root(self) -> Floats:
         """R such that ``R'R`` is the inverse of ``matrix[kept][:, kept]``."""
         return lapack.dtrtri(self._lower, lower=True)[0] if len(self.kept) else np.empty((0, 0))

@@ -27,9 +27,9 @@ class LocalObjective:
     def __post_init__(self) -> None:
         self.size = self.n_intercepts + self.design.shape[1]
 
-    def restrict(self, columns: Indices) -> "LocalObjective":
-        """The objective with every other coefficient held at zero."""
-        return replace(self, design=self.design.select(columns, reused=True))
+    def restrict(self, columns: Indices, keep_as: str) -> "LocalObjective":
+        """The objective with every other coefficient held at zero; see `Design.select`."""
+        return replace(self, design=self.design.select(columns, keep_as))
 
     def row_terms(self, theta: Floats) -> tuple[float, Floats, Floats]:
         """The value, and each row's weighted slope and curvature."""

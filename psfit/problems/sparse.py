@@ -55,18 +55,24 @@ class SparseDesign:
     def standardised(self, centre: Floats, factor: Floats) -> "SparseDesign":
         return replace(self, centre=centre, factor=factor)
 
-    def select(self, columns: Indices, *, reused: bool = False) -> "SparseDesign":
+    def select(self, columns: Indices, keep_as: str | None = None) -> "SparseDesign":
         X = self.X[:, columns]
         self.reads.entries += len(X.data)
         parts = self.removed[columns], self.centre[columns], self.factor[columns]
         return SparseDesign(X, *parts, Reads())
 
     def times(self, coef: Floats) -> Floats:
+        if coef.ndim == 2:
+            return np.column_stack([self.times(vector) for vector in coef.T])
         self.reads.entries += self.entries
         scaled = coef * self.factor
         return kernels.sparse_times(self.X, scaled) - self._shift @ scaled
 
     def transposed_times(self, values: Floats) -> Floats:
+        if values.ndim == 2:
+            return np.stack(
+                [self.transposed_times(vector) for vector in np.ascontiguousarray(values)]
+            )
         self.reads.entries += self.entries
         product = kernels.sparse_transposed_times(self.X, values)
         return (product - values.sum() * self._shift) * self.factor

@@ -170,11 +170,7 @@ class _Run:
         with driver.phase("working set"):
             search.alternate(self._starting_groups())
         if swaps:
-            with driver.phase("swaps"):
-                search.swap()
-            if settings.perturb:
-                with driver.phase("perturbation"):
-                    search.perturb()
+            search.refine(perturb=settings.perturb)
         return search.fit, " + ".join(name for name, ran in parts.items() if ran)
 
     def _starting_groups(self) -> Indices:

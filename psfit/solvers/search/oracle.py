@@ -129,6 +129,14 @@ class Oracle:
             block -= (left or right).coupling[:, None] * right.coupling
         return block
 
+    def sketch(self, left: Expansion, mixing: Floats, everywhere: Expansion) -> Floats:
+        """``mixing' gram(left, everywhere)``, without forming the block."""
+        self.work.product(mixing.shape[1], len(everywhere.columns))
+        rows = self._team.sum("sketch", everywhere.fit.point, left.columns, mixing)
+        if self._lead:
+            rows -= (left.coupling @ mixing)[:, None] * everywhere.coupling
+        return rows
+
     def blocks(self, expansion: Expansion, sparsity: Sparsity) -> Floats:
         """Each group's diagonal block of the objective's Hessian, flattened end to end."""
         areas = sparsity.sizes**2

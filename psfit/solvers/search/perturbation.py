@@ -30,7 +30,7 @@ class Effort:
     agreements: int
     #: The most rounds, for each group in the working set.
     rounds_per_group: int
-    #: Whether to widen the search even where it looks settled.
+    #: Whether to score every column exactly, and widen the search even where it looks settled.
     thorough: bool = False
 
     def scaled(self, modest: float = 1.0, most: float = 1.0) -> "Effort":

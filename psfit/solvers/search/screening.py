@@ -3,14 +3,20 @@
 import numpy as np
 
 from psfit import kernels
-from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.arrays import Floats, Indices, Mask
+from psfit.problems.factor import Cholesky
 from psfit.problems.sparsity import Sparsity
-from psfit.solvers.search.gains import Gains
+from psfit.solvers.search.gains import Gains, exit_costs
 from psfit.solvers.search.oracle import Expansion, Fit, Oracle
 from psfit.solvers.search.tableau import Tableau
 
 # Conjugate-gradient steps, of two passes each, in a rough Newton step.
 ROUGH_STEPS = 10
+# Work below which scoring every column exactly is too cheap to economise on.
+_CHEAP_SCREEN = 1e7
+# A product this thin costs little more than reading X; the margin allows for its error.
+_SKETCH_ROWS = 7
+_SKETCH_MARGIN = 1.5
 
 
 class Screen:
@@ -44,28 +50,89 @@ class Screen:
             self._oracle.rough_newton_step(fit, ROUGH_STEPS)[self._all.columns]
         )
 
-    def exactly(self, tableau: Tableau, fit: Fit) -> Floats:
-        """The model's fall from each outside group's best trade or addition; -inf for the rest."""
-        oracle, size = self._oracle, tableau.size
+    def by_moves(self, tableau: Tableau, fit: Fit, *, thorough: bool) -> Floats:
+        """The model's fall from each outside group's best trade or addition; -inf for the rest.
+
+        The falls are exact, except where a sketch has shown that they are well below zero. The
+        sketch is used only if the exact product is costly, and never if `thorough`.
+        """
+        oracle = self._oracle
         scores = np.full(len(self._all), -np.inf)
         outside = np.delete(self._all.ids, tableau.sparsity.ids)
         everywhere = oracle.expand(fit)
-        support = everywhere.take(tableau.sparsity.columns[tableau.active[:size]])
-        block_entries = max(min(self._entries // 64, 1 << 21), 1 << 18, size * len(tableau.r))
-        cacheable = oracle.quadratic and size * len(everywhere.columns) <= 4 * block_entries
-        known = self._cached_rows(support, everywhere, outside) if cacheable else None
+        support = everywhere.take(tableau.sparsity.columns[tableau.active[: tableau.size]])
+        unknown = sum(column not in self._rows for column in support.columns.tolist())
+        cost = oracle.work.product_cost(unknown, len(everywhere.columns))
+        plain_trades = len(tableau.groups) == self._all.k and not self._all.grouped
+        if plain_trades and not thorough and unknown > 2 * _SKETCH_ROWS and cost > _CHEAP_SCREEN:
+            may_help, estimates = self._sketch(tableau, support, everywhere)
+            hopeful = outside[may_help[self._all.columns[outside]]]
+            # Where many may help, the columns are collinear and the sketch is least reliable.
+            if 4 * len(hopeful) <= len(outside):
+                scores[outside] = estimates[self._all.columns[outside]]
+                self._score(scores, hopeful, tableau, support, everywhere, remember=False)
+                return scores
+        self._score(scores, outside, tableau, support, everywhere, remember=oracle.quadratic)
+        return scores
 
-        n_blocks = -(-size * len(self._all.entries(outside)) // block_entries)
-        for ids in np.array_split(outside, max(1, min(n_blocks, len(outside)))):
-            block = self._all.restrict(ids)
+    def _score(
+        self,
+        scores: Floats,
+        ids: Indices,
+        tableau: Tableau,
+        support: Expansion,
+        everywhere: Expansion,
+        *,
+        remember: bool,
+    ) -> None:
+        """Fill in the exact scores of the groups `ids`, a block of columns at a time."""
+        if not len(ids):
+            return
+        size, known = tableau.size, None
+        block_entries = max(min(self._entries // 64, 1 << 21), 1 << 18, size * len(tableau.r))
+        if remember and size * len(everywhere.columns) <= 4 * block_entries:
+            known = self._cached_rows(support, everywhere, ids)
+        n_blocks = -(-size * len(self._all.entries(ids)) // block_entries)
+        for part in np.array_split(ids, max(1, min(n_blocks, len(ids)))):
+            block = self._all.restrict(part)
             expansion = everywhere.take(block.columns)
             rows = (
-                oracle.gram(support, expansion) if known is None else known.take(block.columns, 1)
+                self._oracle.gram(support, expansion)
+                if known is None
+                else known.take(block.columns, 1)
             )
             gains = self._gains(tableau, block, expansion, rows)
-            has_room = len(tableau.groups) < self._all.k
-            scores[ids] = gains.entries() if has_room else gains.trades()
-        return scores
+            scores[part] = gains.entries() if len(tableau.groups) < self._all.k else gains.trades()
+
+    def _sketch(
+        self, tableau: Tableau, support: Expansion, everywhere: Expansion
+    ) -> tuple[Mask, Floats]:
+        """Which columns may be worth trading for a member, and a rough fall for the others.
+
+        If the support explains ``e_j`` of ``G_jj``, and ``t^2/2`` is the least exit cost, no trade
+        for column j helps unless ``|r_j| / t + sqrt(e_j) > sqrt(G_jj)``. Here e_j is estimated, by
+        summing the support's orthonormal directions into a few with random signs. That is
+        accurate for a near copy of one member, the usual way for a large e_j to arise.
+        """
+        size, quadratic = tableau.size, self._oracle.quadratic
+        order = np.argsort(support.columns)
+        root = Cholesky(tableau.H[np.ix_(order, order)]).root()
+        slots = np.arange(root.shape[1])
+        signs = np.zeros((len(slots), _SKETCH_ROWS))
+        signs[slots, slots % _SKETCH_ROWS] = np.random.default_rng(0).choice([-1, 1], len(slots))
+        mixing = np.empty((size, 1 + _SKETCH_ROWS))
+        mixing[:, 0] = tableau.b[:size] * quadratic  # that model is about zero, not about the fit
+        mixing[order, 1:] = root @ signs
+        rows = self._oracle.sketch(support, mixing, everywhere)
+        r, explained = (
+            -everywhere.gradient - rows[0],
+            _SKETCH_MARGIN * np.sum(rows[1:] ** 2, axis=0),
+        )
+        cost = max(float(exit_costs(tableau).min(initial=np.inf)), 1e-100)
+        # The model of another loss may understate a gain by half; see `ConfirmedDescent`.
+        pull = np.abs(r) / np.sqrt(2 * cost if quadratic else cost)
+        may_help = (pull + np.sqrt(explained)) ** 2 > everywhere.diagonal
+        return may_help, kernels.entry_gains(r, everywhere.diagonal, everywhere.floor) - cost
 
     def _cached_rows(self, support: Expansion, everywhere: Expansion, outside: Indices) -> Floats:
         """The support's Gram rows, full width but valid only on the `outside` groups."""

@@ -35,7 +35,7 @@ class Shard:
 
     def routines(self) -> dict[str, Callable[..., Any]]:
         """The requests that a team can make, by name."""
-        served = self.derivatives, self.hessian_times, self.gradient, self.moments
+        served = self.derivatives, self.hessian_times, self.gradient, self.moments, self.sketch
         return {
             routine.__name__: routine for routine in (*served, self.gram, self.blocks, self.focus)
         }
@@ -43,7 +43,7 @@ class Shard:
     def focus(self, columns: Indices) -> Floats:
         """Prepare for many requests about these columns. There is nothing to sum."""
         self._focus, self._support = self._objective, None  # frees the old copies first
-        self._focus, self._focus_key = self._objective.restrict(columns), columns.tobytes()
+        self._focus, self._focus_key = self._objective.restrict(columns, "focus"), columns.tobytes()
         self._place = np.full(self._objective.design.shape[1], -1)
         self._place[columns] = np.arange(len(columns))
         return np.zeros(0)
@@ -56,7 +56,7 @@ class Shard:
         if self._support is None or self._support[0] != key:
             self._support = None
             source, places = self._source(columns)
-            self._support = key, source.restrict(places)
+            self._support = key, source.restrict(places, "support")
         return self._support[1]
 
     def derivatives(self, point: Point, with_hessian: bool) -> Floats:
@@ -89,6 +89,11 @@ class Shard:
         """A block of the Hessian. Without `left` it is square; without `right`, over the focus."""
         design = self._focus.design if right is None else self._view(right)
         return design.gram(self._curvatures(point), None if left is None else self._view(left))
+
+    def sketch(self, point: Point, columns: Indices, mixing: Floats) -> Floats:
+        """``mixing'`` times the Hessian's rows for `columns`, at the cost of those few rows."""
+        mixed = self._view(columns).times(mixing).T * self._curvatures(point)
+        return self._objective.design.transposed_times(mixed)
 
     def blocks(self, point: Point, columns: Indices, starts: Indices) -> Floats:
         """Each group's diagonal block of the Hessian, flattened end to end."""

@@ -25,7 +25,7 @@ _CHEAP_MODEL = 2.5e5
 
 
 class SubsetSearch:
-    """Holds the best fit so far and the working set. Call `alternate`, `swap` and `perturb`."""
+    """Holds the best fit so far and the working set. Call `alternate`, and then `refine`."""
 
     def __init__(
         self, oracle: Oracle, driver: Driver, propose: Proposer, *, working_set: bool, swaps: bool
@@ -34,7 +34,7 @@ class SubsetSearch:
         self._k, self._swaps = oracle.problem.sparsity.k, swaps
         self._working = WorkingSet(oracle, restricted=working_set, swaps=swaps)
         self._tableau: Tableau | None = None
-        #: Each group's fall from its best move, as of the latest exact screening.
+        #: Each group's fall from its best move, as of the latest screening.
         self._scores: Floats | None = None
         self.fit = oracle.null
 
@@ -60,12 +60,11 @@ class SubsetSearch:
             count = min(max(self._k, 8), 8 + int((scores > max(bar / 2, scores.max() / 50)).sum()))
             working.extend(scores, count, self.fit.ids)
 
-    def swap(self) -> None:
+    def _swap(self, effort: Effort) -> None:
         """Descend until no trade with any group helps, inside the working set or outside."""
         oracle, working = self._oracle, self._working
-        persistence = EFFORTS[self._driver.control.effort].modest / 2
         for index in self._driver.rounds(_ROUNDS):
-            before, descent = self.fit.objective, self._true_descent(persistence)
+            before, descent = self.fit.objective, self._true_descent(effort.modest / 2)
             self._tableau = tableau = descent.tidy(descent.descend(self._tableau_of_fit(descent)))
             self.fit = descent.fit(tableau)
             self._driver.record(self.fit.objective)
@@ -77,20 +76,25 @@ class SubsetSearch:
                 or self._driver.expired()
             ):
                 break
-            self._scores = working.screen.exactly(tableau, self.fit)
+            self._scores = working.screen.by_moves(tableau, self.fit, thorough=effort.thorough)
             helpful = int(descent.worth_trying(tableau, self._scores).sum())
             self._scores[working.sparsity.ids] = Gains.inside(tableau).trades()
             if not helpful:
                 break
             working.extend(self._scores, min(max(self._k, 8), 2 * helpful + 8), self.fit.ids)
 
-    def perturb(self) -> None:
-        """Look for better local optima. High effort goes on from where normal effort ends."""
-        control, spent = self._driver.control, self._oracle.work.spent
-        rng = np.random.default_rng(control.seed)
+    def refine(self, *, perturb: bool) -> None:
+        """Swap, and `perturb` too. High effort goes on from where normal effort ends."""
+        control, driver = self._driver.control, self._driver
+        rng, spent = np.random.default_rng(control.seed), self._oracle.work.spent
         for name in ["normal", "high"] if control.effort == "high" else [control.effort]:
             # On a large problem, a search of the usual length would be too short to matter.
-            self._perturb(EFFORTS[name].scaled(1 + spent / 6e8, 1 + spent / 2e10), rng)
+            effort = EFFORTS[name].scaled(1 + spent / 6e8, 1 + spent / 2e10)
+            with driver.phase("swaps"):
+                self._swap(effort)
+            if perturb:
+                with driver.phase("perturbation"):
+                    self._perturb(effort, rng)
 
     def _perturb(self, effort: Effort, rng: np.random.Generator) -> None:
         """Explore the working set, then others while that promises much and the budget lasts."""
@@ -103,7 +107,7 @@ class SubsetSearch:
             improved = oracle.better(self.fit.objective, before)
             if improved:
                 with self._driver.phase("swaps"):
-                    self.swap()
+                    self._swap(effort)
             left = end - oracle.work.spent
             widen = working.can_double(left)
             promising = found.rugged or (effort.thorough and (widen or improved))

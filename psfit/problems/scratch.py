@@ -1,0 +1,24 @@
+"""The memory that copies of columns may use."""
+
+import numpy as np
+
+from psfit.kernels.arrays import Floats
+
+
+class Scratch:
+    """Named buffers within one limit. Reusing them spares the page faults of fresh memory."""
+
+    def __init__(self, limit: int) -> None:
+        #: In bytes.
+        self.limit = limit
+        self._buffers: dict[str, Floats] = {}
+
+    def take(self, name: str, n: int, m: int) -> Floats | None:
+        """An (n, m) array by columns over the last one of that name; None if there is no room."""
+        if name not in self._buffers or len(self._buffers[name]) < n * m:
+            self._buffers.pop(name, None)
+            room = self.limit // 8 - sum(map(len, self._buffers.values()))
+            if n * m > room:
+                return None
+            self._buffers[name] = np.empty(max(n * m, min(3 * n * m // 2, 3 * room // 4)))
+        return self._buffers[name][: n * m].reshape(m, n).T
