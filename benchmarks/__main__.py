@@ -8,7 +8,7 @@ from importlib.metadata import version
 # One thread each. The libraries read these when they load, and child processes inherit them.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
-from benchmarks import quality, resources, speed
+from benchmarks import networks, quality, resources, speed
 
 SECTIONS = {
     "speed": speed.against_peers,
@@ -18,6 +18,8 @@ SECTIONS = {
     "growth": resources.growth,
     "memory": resources.memory,
     "startup": resources.startup,
+    "tracking": networks.against_published,
+    "graphs": networks.by_graph,
     "large-k": speed.large_k,
 }
 

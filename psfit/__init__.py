@@ -8,20 +8,45 @@ from psfit.comm.launch import abort_job_on_uncaught_error, launcher_size
 
 if TYPE_CHECKING:
     from psfit import solvers
+    from psfit.comm.local_agents import run_agents
     from psfit.estimators.classifier import SparseClassifier
     from psfit.estimators.persistence import load, save
     from psfit.estimators.regressor import SparseRegressor
+    from psfit.estimators.solving import solve
     from psfit.io.frames import read
+    from psfit.problems.aggregative import AggregativeProblem
+    from psfit.problems.columns import ColumnSplitProblem
+    from psfit.problems.consensus import ConsensusProblem
+    from psfit.problems.coupled import CoupledProblem
 
-__all__ = ["SparseClassifier", "SparseRegressor", "load", "read", "save", "solvers"]
+__all__ = [
+    "AggregativeProblem",
+    "ColumnSplitProblem",
+    "ConsensusProblem",
+    "CoupledProblem",
+    "SparseClassifier",
+    "SparseRegressor",
+    "load",
+    "read",
+    "run_agents",
+    "save",
+    "solve",
+    "solvers",
+]
 
 # Resolved on first use: scikit-learn alone takes a second to import.
 _HOMES = {
+    "AggregativeProblem": "psfit.problems.aggregative",
+    "ColumnSplitProblem": "psfit.problems.columns",
+    "ConsensusProblem": "psfit.problems.consensus",
+    "CoupledProblem": "psfit.problems.coupled",
     "SparseClassifier": "psfit.estimators.classifier",
     "SparseRegressor": "psfit.estimators.regressor",
     "load": "psfit.estimators.persistence",
     "read": "psfit.io.frames",
+    "run_agents": "psfit.comm.local_agents",
     "save": "psfit.estimators.persistence",
+    "solve": "psfit.estimators.solving",
 }
 
 

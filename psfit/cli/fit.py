@@ -19,6 +19,7 @@ from psfit.io.csv_reader import read_csv
 from psfit.io.model_file import write_model
 from psfit.io.progress import ProgressDisplay, log_step
 from psfit.io.table import Table, Text, require_columns
+from psfit.solvers import TrackingAL
 
 
 def run(args: Namespace) -> int:
@@ -63,6 +64,8 @@ def run(args: Namespace) -> int:
 
 
 def _settings(args: Namespace, loss: str) -> Settings:
+    if args.graph and args.solver != "tracking":
+        raise ValueError("--graph needs --solver tracking")
     default_l2 = CLASSIFIER_L2 if loss == "logistic" else 0.0
     return Settings(
         k=args.k,
@@ -71,7 +74,7 @@ def _settings(args: Namespace, loss: str) -> Settings:
         fit_intercept=args.fit_intercept,
         standardize=args.standardize,
         include=args.include or None,
-        solver=args.solver,
+        solver=TrackingAL(graph=args.graph) if args.graph else args.solver,
         effort=args.effort,
         time_limit=args.time_limit,
         random_state=args.random_state,

@@ -67,9 +67,15 @@ def _fit_options(parser: argparse.ArgumentParser) -> None:
     search = parser.add_argument_group("search")
     search.add_argument(
         "--solver",
-        choices=["auto", "bicadmm"],
+        choices=["auto", "bicadmm", "tracking"],
         default="auto",
-        help="auto takes the cheapest route; bicadmm always iterates by consensus (default: auto)",
+        help="auto takes the cheapest route; bicadmm always iterates by consensus; "
+        "tracking talks to neighbours only (default: auto)",
+    )
+    search.add_argument(
+        "--graph",
+        choices=["ring", "path", "star", "grid", "complete", "random"],
+        help="who talks to whom under --solver tracking (default: ring)",
     )
     search.add_argument(
         "--effort",

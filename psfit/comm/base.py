@@ -1,7 +1,7 @@
 """The communicator of a lone process, and the agreements built on any communicator."""
 
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -23,8 +23,17 @@ class Traffic:
     bytes: int = 0
 
 
+@dataclass(frozen=True)
+class Links:
+    """A rank's connections to its neighbours."""
+
+    #: Sends one message to each neighbour, and returns one from each, in the same order.
+    exchange: Callable[[list[bytes]], list[bytes]]
+    close: Callable[[], None] = lambda: None
+
+
 class Communicator:
-    """A single process. Subclasses connect several, by overriding the first five methods."""
+    """A single process. Subclasses connect several, by overriding the first six methods."""
 
     rank = 0
     size = 1
@@ -52,6 +61,35 @@ class Communicator:
         """How many of the host's cores fall to this rank."""
         return len(threads.usable_cores())
 
+    def links(self, neighbours: list[int]) -> Links:
+        """Connections to these ranks, each of which names this one in turn. Collective."""
+        return Links(lambda messages: [])
+
+    def count(self, payload: int) -> None:
+        """Count one round in which this rank sends `payload` bytes."""
+        self.traffic.rounds += 1
+        self.traffic.bytes += payload
+
+    def answer(self, compute: Callable[[], Floats]) -> Floats:
+        """`sum_to_root` of an array; if computing it fails anywhere, rank 0 at least raises."""
+        with self.agreed():
+            part = compute()
+        return self.sum_to_root(part)
+
+    def sum_of(self, compute: Callable[[], Floats], size: int) -> Floats:
+        """The sum over ranks of a vector; if computing it fails anywhere, the error everywhere."""
+        if self.size == 1:
+            return compute()
+        failure = None
+        try:
+            part = compute()
+        except Exception as error:
+            part, failure = np.zeros(size), error
+        total = self.sum(np.append(part, failure is not None))
+        if total[-1]:
+            raise self.shared_error(failure) from failure
+        return total[:-1]
+
     @contextmanager
     def agreed(self) -> Iterator[None]:
         """Make an error in the block, on any rank, the same error on every rank.
@@ -71,9 +109,9 @@ class Communicator:
 
     def shared_error(self, failure: Exception | None) -> BaseException:
         """The first failing rank's error, naming that rank unless all failed alike. Collective."""
-        reports = self.collect(None if failure is None else _portable(failure))
+        reports = self.collect(None if failure is None else portable(failure))
         rank, (kind, message) = next((i, report) for i, report in enumerate(reports) if report)
-        if any(report != (kind, message) for report in reports):
+        if any(report != (kind, message) for report in reports) and not message.startswith("rank "):
             message = f"rank {rank}: {message}"
         return mark_shared(kind(message))
 
@@ -91,7 +129,7 @@ class Communicator:
                     )
 
 
-def _portable(error: Exception) -> Any:
+def portable(error: Exception) -> Any:
     """The nearest type of `error` that other ranks can rebuild from a message, and the message."""
     message = str(error)
     for kind in type(error).__mro__:

@@ -1,12 +1,13 @@
 """Ranks connected by MPI, which starts only when it is asked for."""
 
+import copy
 import pickle
 from collections import Counter
 from typing import Any, TypeVar
 
 import numpy as np
 
-from psfit.comm.base import Communicator
+from psfit.comm.base import Communicator, Links, Traffic
 from psfit.comm.launch import (
     MPIUnavailableError,
     abort_job_on_uncaught_error,
@@ -41,6 +42,10 @@ def connect(comm: Any) -> Communicator:
     """A communicator, with a fresh traffic count, for None, "world" or an mpi4py communicator."""
     if comm is None:
         return Communicator()
+    if isinstance(comm, Communicator):  # from run_agents
+        comm = copy.copy(comm)
+        comm.traffic = Traffic()
+        return comm if comm.size > 1 else Communicator()
     if isinstance(comm, str) and comm == "world":
         comm = load_mpi().COMM_WORLD
         if comm.size == 1 and launcher_size() > 1:
@@ -66,19 +71,15 @@ class MPICommunicator(Communicator):
         self.rank, self.size = comm.rank, comm.size
         abort_job_on_uncaught_error()
 
-    def _count(self, payload: int) -> None:
-        self.traffic.rounds += 1
-        self.traffic.bytes += payload
-
     def sum(self, array: Floats) -> Floats:
         array = np.ascontiguousarray(array, dtype=np.float64)
-        self._count(array.nbytes)
+        self.count(array.nbytes)
         self._comm.Allreduce(self._mpi.IN_PLACE, array)
         return array
 
     def sum_to_root(self, array: Floats) -> Floats:
         array = np.ascontiguousarray(array, dtype=np.float64)
-        self._count(array.nbytes)
+        self.count(array.nbytes)
         if self.rank == 0:
             self._comm.Reduce(self._mpi.IN_PLACE, array)
         else:
@@ -87,14 +88,24 @@ class MPICommunicator(Communicator):
 
     def broadcast(self, value: T) -> T:
         payload = pickle.dumps(value) if self.rank == 0 else b""
-        self._count(len(payload))
+        self.count(len(payload))
         payload = self._comm.bcast(payload)
         return value if self.rank == 0 else pickle.loads(payload)
 
     def collect(self, value: T) -> list[T]:
         payload = pickle.dumps(value)
-        self._count(len(payload))
+        self.count(len(payload))
         return [pickle.loads(item) for item in self._comm.allgather(payload)]
+
+    def links(self, neighbours: list[int]) -> Links:
+        graph = self._comm.Create_dist_graph_adjacent(neighbours, neighbours, reorder=False)
+        self.count(0)
+
+        def exchange(messages: list[bytes]) -> list[bytes]:
+            self.count(sum(map(len, messages)))
+            return graph.neighbor_alltoall(messages)
+
+        return Links(exchange, graph.Free)
 
     def share_of_cores(self) -> int:
         # A core is split among the ranks that may use it, so pinned ranks keep all of theirs.
@@ -102,5 +113,5 @@ class MPICommunicator(Communicator):
         mine = threads.usable_cores()
         users = Counter(core for cores in MPICommunicator(host).collect(mine) for core in cores)
         host.Free()
-        self._count(len(pickle.dumps(mine)))
+        self.count(len(pickle.dumps(mine)))
         return max(1, int(sum(1 / users[core] for core in mine) + 1e-9))

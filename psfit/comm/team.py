@@ -60,6 +60,4 @@ class Team:
     def _serve(self, kind: str, name: str, args: tuple[Any, ...]) -> Any:
         if kind == "together":
             return self._routines[name](*args)
-        with self._comm.agreed():
-            part = self._routines[name](*args)
-        return self._comm.sum_to_root(part)
+        return self._comm.answer(lambda: self._routines[name](*args))

@@ -1,6 +1,5 @@
 """A fit's arguments: checked, compared across ranks and stored in one place."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any
@@ -12,14 +11,19 @@ from psfit.io.table import require_columns
 from psfit.kernels.arrays import Indices
 from psfit.problems.checks import require_choice, require_flag, require_integer, require_number
 from psfit.problems.losses import LOSSES
-from psfit.solvers.bicadmm.solver import BiCADMM
+from psfit.problems.sparsity import group_numbers
+from psfit.solvers import BiCADMM, TrackingAL
 from psfit.solvers.driver import Solver
 from psfit.solvers.search.perturbation import EFFORTS
 
-SOLVERS: dict[str, Solver] = {"auto": BiCADMM(route="auto"), "bicadmm": BiCADMM()}
+SOLVERS: dict[str, Solver] = {
+    "auto": BiCADMM(route="auto"),
+    "bicadmm": BiCADMM(),
+    "tracking": TrackingAL(),
+}
 #: A little ridge by default, so that separable classes have an answer.
 CLASSIFIER_L2 = 1e-4
-_SOLVER_CLASSES = {"BiCADMM": BiCADMM}
+_SOLVER_CLASSES = {"BiCADMM": BiCADMM, "TrackingAL": TrackingAL}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -66,13 +70,7 @@ class Settings:
         """An integer for each column of the design matrix; None if each is on its own."""
         if self.feature_groups is None:
             return encoding.sources if encoding.levels else None
-        labels = _as_list(self.feature_groups)
-        if len(labels) != encoding.n_inputs or not all(isinstance(x, Hashable) for x in labels):
-            raise ValueError(
-                f"feature_groups must have one label for each of the {encoding.n_inputs} columns"
-            )
-        numbers: dict[Hashable, int] = {}
-        return np.array([numbers.setdefault(label, len(numbers)) for label in labels])[
+        return group_numbers("feature_groups", self.feature_groups, encoding.n_inputs)[
             encoding.sources
         ]
 

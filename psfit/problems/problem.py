@@ -19,36 +19,72 @@ from psfit.problems.sparsity import Sparsity
 _CONSTANT = 8 * np.finfo(np.float64).eps
 
 
-@dataclass(frozen=True, eq=False)
-class Problem:
-    """Minimise the sum of the ranks' objectives plus ``b' diag(ridge) b / 2`` over `sparsity`.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Outline:
+    """What every rank knows of the problem: minimise the sum of the ranks' objectives plus
+    ``b' diag(ridge) b / 2``, with b in `sparsity`.
+    """
+
+    sparsity: Sparsity
+    ridge: Floats
+    #: Whether the objective is quadratic, with a unit diagonal, and a value it cannot go below.
+    quadratic: bool
+    least_objective: float
+    #: Theta, objective and gradient (in the coefficients) of the model without features.
+    null_theta: Floats
+    null_objective: float
+    null_gradient: Floats
+    #: Rows and stored entries of X on all ranks; zero if the objectives are the users' own.
+    n_samples: int
+    entries: int
+
+    def in_user_units(self, columns: Indices, theta: Floats) -> tuple[Floats, Floats]:
+        """Coefficients (features, outputs) and intercepts (outputs,) for theta on `columns`."""
+        coef = np.zeros((len(self.ridge), 1))
+        coef[columns, 0] = theta[len(self.null_theta) :]
+        return coef, np.array([theta[: len(self.null_theta)].sum()])
+
+    def internal(self, coef: Floats) -> Floats:
+        """The user's coefficients (features, outputs) as a vector over `sparsity`."""
+        return coef[self.sparsity.columns, 0]
+
+    def passes(self) -> float:
+        """Entries of X that this rank has read, as a multiple of those it holds."""
+        return 0.0
+
+    def may_separate(self) -> bool:
+        """Whether classes that the features separate would leave no finite optimum."""
+        return False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Problem(Outline):
+    """A loss on sharded rows.
 
     Solvers always see unit-variance columns; ``standardize=False`` changes only `ridge`. Every
     field but `local` is the same on all ranks.
     """
 
     local: LocalObjective
-    sparsity: Sparsity
-    ridge: Floats
     #: Column j of the design is ``(X[:, j] - centre[j]) * factor[j]``; a constant has factor 0.
     centre: Floats
     factor: Floats
     #: What was subtracted from y.
     offset: float
-    #: Theta, objective and gradient (in the coefficients) of the model without features.
-    null_theta: Floats
-    null_objective: float
-    null_gradient: Floats
-    n_samples: int
-    #: Entries of X stored on all ranks.
-    entries: int
 
     def in_user_units(self, columns: Indices, theta: Floats) -> tuple[Floats, Floats]:
-        """Coefficients (features, outputs) and intercepts (outputs,) for theta on `columns`."""
-        lead = self.local.n_intercepts
-        coef = np.zeros((len(self.factor), 1))
-        coef[columns, 0] = theta[lead:] * self.factor[columns]
-        return coef, self.offset + theta[:lead].sum() - self.centre[columns] @ coef[columns]
+        coef, intercept = super().in_user_units(columns, theta)
+        coef *= self.factor[:, None]
+        return coef, self.offset + intercept - self.centre[columns] @ coef[columns]
+
+    def internal(self, coef: Floats) -> Floats:
+        return super().internal(coef) / self.factor[self.sparsity.columns]
+
+    def passes(self) -> float:
+        return self.local.design.reads.entries / max(1, self.local.design.entries)
+
+    def may_separate(self) -> bool:
+        return self.local.loss.classifies and not self.ridge.any()
 
 
 def build_problem(
@@ -111,8 +147,12 @@ def build_problem(
             k if l2 else min(k, int(n_samples) + len(forced)), factor > 0, groups, forced
         )
     return Problem(
-        LocalObjective(design.standardised(centre, factor), loss, y, weights, len(null_theta)),
-        sparsity,
+        local=LocalObjective(
+            design.standardised(centre, factor), loss, y, weights, len(null_theta)
+        ),
+        sparsity=sparsity,
+        quadratic=loss.quadratic,
+        least_objective=0.0,
         ridge=np.full(len(factor), float(l2)) if standardize else l2 * factor**2,
         centre=centre,
         factor=factor,

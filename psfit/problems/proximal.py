@@ -75,3 +75,49 @@ class NewtonProximal:
         return conjugate_gradients(
             lambda v: objective.hessian_times(curvatures, v) + shift * v, objective.size
         )
+
+
+class SmoothProximal:
+    """For an f known by its value and gradient alone: L-BFGS from the last answer."""
+
+    def __init__(self, evaluate: Callable[[Floats], tuple[float, Floats]], size: int) -> None:
+        self._evaluate, self._point = evaluate, np.zeros(size)
+
+    def __call__(self, centre: Floats, rho: float) -> Floats:
+        from scipy.optimize import minimize
+
+        start = self._point
+        base, slope = self._evaluate(start)
+        # In these units the answer is within one of the start, whatever the problem's scale.
+        reach = float(np.linalg.norm(slope + rho * (start - centre))) / rho
+        if not reach:
+            return start
+
+        def scaled(step: Floats) -> tuple[float, Floats]:
+            move = reach * step
+            value, gradient = self._evaluate(start + move)
+            rise = value - base + rho * float(move @ (start - centre + move / 2))
+            # After an overflow, any large value sends the line search back.
+            return min(rise / (rho * reach**2), 1e6), (gradient + rho * (start + move - centre)) / (
+                rho * reach
+            )
+
+        options = {"gtol": 1e-5, "ftol": 0.0, "maxiter": 200, "maxls": 40}
+        found = minimize(scaled, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options)
+        self._point = start + reach * found.x
+        return self._point
+
+
+def curvature_of(proximal: Proximal, value: Callable[[Floats], float], size: int) -> float:
+    """A rough curvature of f, from its fall between a stiff and a loose proximal step about zero."""
+    curvature, zero = 1.0, np.zeros(size)
+    for _ in range(3):
+        stiff = proximal(zero, 1e3 * curvature)
+        high = value(stiff)
+        loose = proximal(zero, curvature / 4)
+        fall, distance = high - value(loose), float((loose - stiff) @ (loose - stiff))
+        if not (fall > 0 and distance > 1e-18 * (stiff @ stiff)):
+            return 0.0  # the start is already the minimum, which says nothing
+        # A step that rho held back overstates the curvature by 2 rho.
+        curvature = max(2 * fall / distance - curvature / 2, curvature / 30)
+    return curvature

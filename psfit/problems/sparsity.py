@@ -1,13 +1,16 @@
 """The sparsity set: at most k groups of columns, some of them forced."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
+from typing import Any
 
 import numpy as np
 
 from psfit import kernels
 from psfit.kernels.arrays import Floats, Indices, Mask
+from psfit.problems.checks import require_integer
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,3 +104,25 @@ class Sparsity:
         lengths = self.lengths(vector)
         lengths[: self.n_forced] = np.inf
         return kernels.top_k(lengths, self.k)
+
+
+def group_numbers(name: str, labels: Any, size: int) -> Indices:
+    """An integer for each of `size` labels of any kind, equal where they are."""
+    labels = list(labels) if np.iterable(labels) and not isinstance(labels, str) else [labels]
+    if len(labels) != size or not all(isinstance(label, Hashable) for label in labels):
+        raise ValueError(f"{name} must have one label for each of the {size} columns")
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(label, len(numbers)) for label in labels], dtype=np.intp)
+
+
+def checked_sparsity(
+    k: int | None, size: int, groups: Any, forced: Any, name: str = "include"
+) -> Sparsity:
+    """The set over all `size` entries, from a user's k (None for no limit), groups and `forced`."""
+    if k is not None:
+        require_integer("k", k)
+    forced = list(forced) if np.iterable(forced) else [forced]
+    if not all(isinstance(entry, Integral) and 0 <= int(entry) < size for entry in forced):
+        raise ValueError(f"{name} must hold positions from 0 to {size - 1}, not {forced!r:.100}")
+    labels = None if groups is None else group_numbers("groups", groups, size)
+    return Sparsity.build(size if k is None else k, np.ones(size, dtype=bool), labels, forced)

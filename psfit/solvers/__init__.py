@@ -1,6 +1,9 @@
 """Solvers, to pass as an estimator's ``solver``, and what they return."""
 
+from psfit.solvers.aggregative.solver import AggregativeAL
 from psfit.solvers.bicadmm.solver import BiCADMM
+from psfit.solvers.hybrid.solver import HybridADMM
 from psfit.solvers.result import Result, Status
+from psfit.solvers.tracking.solver import TrackingAL
 
-__all__ = ["BiCADMM", "Result", "Status"]
+__all__ = ["AggregativeAL", "BiCADMM", "HybridADMM", "Result", "Status", "TrackingAL"]

@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
+
+import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Floats
-from psfit.problems.problem import Problem
-from psfit.solvers.result import Result, Step
+from psfit.solvers.result import Result, Status, Step
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Control:
     #: Coefficients (features, outputs) whose support is a starting point.
     start: Floats | None = None
     progress: Callable[[Step], None] | None = None
+    #: An earlier result's `state`.
+    state: dict[str, Floats] | None = None
 
 
 class Driver:
@@ -76,6 +79,27 @@ class Driver:
         if self.control.progress:
             self.control.progress(step)
 
+    def result(self, coef: Floats, objective: float, method: str, exhausted: Any) -> Result:
+        """The result of this run. `exhausted` is the solver, if it ran out of iterations."""
+        result = Result(
+            coef, np.zeros(1), objective, Status.CONVERGED, method, 0, history=self.history
+        )
+        if self.timed_out:
+            result.status = Status.TIME_LIMIT
+        elif exhausted:
+            result.status = Status.MAX_ITER
+            result.warnings.append(
+                f"{type(exhausted).__name__} ran out of iterations (max_iter={exhausted.max_iter}), "
+                "so a better answer may have been missed. Raise its max_iter or tol."
+            )
+        return result
+
+    def infeasible(self, size: int, method: str, cause: str) -> Result:
+        """The result when no point was found that meets the constraints."""
+        result = self.result(np.full((size, 1), np.nan), np.inf, method, None)
+        result.status, result.warnings = Status.INFEASIBLE, [f"Infeasible: {cause}."]
+        return result
+
     def _switch(self, name: str) -> str:
         now, previous = time.perf_counter(), self._phase
         if previous:
@@ -87,5 +111,5 @@ class Driver:
 class Solver(Protocol):
     """Frozen settings with one method."""
 
-    def solve(self, problem: Problem, comm: Communicator, driver: Driver | None = None) -> Result:
+    def solve(self, problem: Any, comm: Communicator, driver: Driver | None = None) -> Result:
         """The same result on every rank. Collective."""

@@ -13,6 +13,7 @@ class Status(StrEnum):
     CONVERGED = "converged"
     MAX_ITER = "max_iter"
     TIME_LIMIT = "time_limit"
+    INFEASIBLE = "infeasible"
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,10 @@ class Step:
 
 @dataclass(eq=False)
 class Result:
-    """A fitted model and how it was reached. All but `timings` and `traffic` agree across ranks."""
+    """An answer and how it was reached.
+
+    Ranks differ only in `timings`, `traffic`, `state`, and in `coef` where each owns its variables.
+    """
 
     #: In the user's units; shapes (features, outputs) and (outputs,).
     coef: Floats = field(repr=False)
@@ -48,6 +52,16 @@ class Result:
     #: Seconds by phase.
     timings: dict[str, float] = field(default_factory=dict, repr=False)
     traffic: Traffic = field(default_factory=Traffic)
+
+    #: The multipliers of a coupled problem's inequalities and then its equalities.
+    prices: Floats | None = field(default=None, repr=False)
+    #: This rank's arrays for a warm start, from a solver that takes one.
+    state: dict[str, Floats] | None = field(default=None, repr=False)
+
+    @property
+    def x(self) -> Floats:
+        """The answer to a user's own problem, as a vector."""
+        return self.coef[:, 0]
 
     @property
     def gap(self) -> float | None:

@@ -75,6 +75,7 @@ class Iteration:
         self.state = State(0, zeros, zeros, zeros, zeros, 0.0, 0.0, rho_c, rho_b)
         self._mean_u = zeros
         self.converged = False
+        self.residuals: dict[str, float] = {}
         # Rank 0's decisions ride on the next all-reduce: whether to stop, and the next penalties.
         self._decisions = np.array([0.0, rho_c, rho_b])
         self._stop = False
@@ -84,6 +85,7 @@ class Iteration:
         for _ in driver.rounds(self._schedule.max_iter, lambda: self._stop):
             residuals = self._step(proximal)
             if residuals:
+                self.residuals = residuals
                 driver.record(None, keep=True, **residuals)
                 self.converged = max(residuals.values()) <= self._schedule.tol
                 stop = self.converged or (self._comm.rank == 0 and driver.expired())

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +11,16 @@ from psfit.comm.base import Communicator
 from psfit.comm.team import Team
 from psfit.kernels.arrays import Indices
 from psfit.problems.checks import require_choice, require_flag, require_integer, require_number
+from psfit.problems.consensus import ConsensusProblem
 from psfit.problems.factor import LARGEST_FACTOR
 from psfit.problems.problem import Problem
 from psfit.problems.proximal import QuadraticProximal, proximal_of
 from psfit.problems.sparsity import Sparsity
 from psfit.solvers.bicadmm.iteration import Iteration, Schedule, State
+from psfit.solvers.bicadmm.user_problem import ConvexRun, solve_smooth
 from psfit.solvers.driver import Driver
-from psfit.solvers.result import Result, Status
+from psfit.solvers.result import Result
+from psfit.solvers.search.finish import finish
 from psfit.solvers.search.model import QuadraticModel
 from psfit.solvers.search.oracle import Fit, Oracle
 from psfit.solvers.search.shard import Shard
@@ -79,69 +83,48 @@ class BiCADMM:
             raise ValueError("perturb=True needs swaps=True; pass perturb=False as well")
 
     @classmethod
-    def bare(cls, **settings: object) -> "BiCADMM":
+    def bare(cls, **settings: Any) -> "BiCADMM":
         """The published iteration alone, on all columns; ``adapt=False`` fixes its penalties."""
-        return cls(working_set=False, swaps=False, perturb=False, **settings)  # type: ignore[arg-type]
+        return cls(working_set=False, swaps=False, perturb=False, **settings)
 
-    def solve(self, problem: Problem, comm: Communicator, driver: Driver | None = None) -> Result:
+    def solve(self, problem: Any, comm: Communicator, driver: Driver | None = None) -> Result:
         """The same result on every rank. Collective."""
-        run = _Run(self, problem, comm, driver or Driver())
-        return run.team.lead(run.lead)
+        driver = driver or Driver()
+        schedule = Schedule(
+            self.rho_c, self.rho_b, self.adapt, self.tol, self.max_iter, self.callback
+        )
+        if isinstance(problem, Problem):
+            run = _Run(self, schedule, problem, comm, driver)
+            return run.team.lead(run.lead)
+        if not isinstance(problem, ConsensusProblem):
+            raise TypeError(f"BiCADMM cannot solve a {type(problem).__name__}")
+        if problem.smooth:
+            return solve_smooth(self, schedule, problem, comm, driver)
+        return ConvexRun(self, schedule, problem, comm, driver).solve()
 
 
 class _Run:
     """One fit. Rank 0 leads it, and every rank takes part in `_iterate_together`."""
 
     def __init__(
-        self, settings: BiCADMM, problem: Problem, comm: Communicator, driver: Driver
+        self,
+        settings: BiCADMM,
+        schedule: Schedule,
+        problem: Problem,
+        comm: Communicator,
+        driver: Driver,
     ) -> None:
         self._settings, self._problem, self._comm, self._driver = settings, problem, comm, driver
-        self._schedule = Schedule(
-            settings.rho_c,
-            settings.rho_b,
-            settings.adapt,
-            settings.tol,
-            settings.max_iter,
-            settings.callback,
-        )
+        self._schedule = schedule
         self._shard = Shard(problem.local)
         self.team = Team(comm, {**self._shard.routines(), "iterate": self._iterate_together})
         self._exhausted = False
 
     def lead(self) -> Result:
-        problem, driver = self._problem, self._driver
-        oracle = Oracle(problem, self.team)
+        oracle = Oracle(self._problem, self.team)
         found, method = self._search(oracle)
-        with driver.phase("refit"):
-            fit = oracle.polish(found)
-            driver.record(fit.objective)
-
-        status, warnings = Status.CONVERGED, []
-        if driver.timed_out:
-            status = Status.TIME_LIMIT
-        elif self._exhausted:
-            status = Status.MAX_ITER
-            warnings.append(
-                f"Bi-cADMM ran out of iterations (max_iter={self._settings.max_iter}), so a better "
-                "support may have been missed. Raise max_iter or tol in BiCADMM."
-            )
-        if _diverges(problem, found, fit):
-            warnings.append(
-                "The chosen features separate the classes, so the coefficients have no finite "
-                "optimum and their size is arbitrary. Set l2 above 0."
-            )
-        coef, intercept = problem.in_user_units(fit.point.columns, fit.point.theta)
-        design = problem.local.design
-        return Result(
-            coef,
-            intercept,
-            fit.objective,
-            status,
-            method,
-            problem.n_samples,
-            passes=design.reads.entries / max(1, design.entries),
-            warnings=warnings,
-            history=driver.history,
+        return finish(
+            oracle, self._driver, found, method, self._settings if self._exhausted else None
         )
 
     def _search(self, oracle: Oracle) -> tuple[Fit, str]:
@@ -179,7 +162,7 @@ class _Run:
         sparsity = problem.sparsity
         if start is None:
             return sparsity.ids[: sparsity.n_forced]
-        coef = start[sparsity.columns, 0] / problem.factor[sparsity.columns]
+        coef = problem.internal(start)
         groups = sparsity.largest(coef)
         return groups[(groups < sparsity.n_forced) | (sparsity.lengths(coef)[groups] > 0)]
 
@@ -205,11 +188,3 @@ class _Run:
             proximal = proximal_of(objective, ridge, accuracy=max(self._settings.tol / 10, 1e-12))
         iteration = Iteration(core, lead, curvature, self._schedule, comm)
         return iteration.run(proximal, self._driver), iteration.converged
-
-
-def _diverges(problem: Problem, rough: Fit, polished: Fit) -> bool:
-    """Whether a classifier without a ridge fits perfectly, or still moves when it is polished."""
-    if not problem.local.loss.classifies or problem.ridge.any():
-        return False
-    growth = np.linalg.norm(polished.point.theta) - np.linalg.norm(rough.point.theta)
-    return bool(polished.objective <= 1e-8 * problem.null_objective or growth > 0.05)

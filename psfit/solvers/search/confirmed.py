@@ -61,7 +61,7 @@ class ConfirmedDescent(Descent):
         return (room + 1) // 2
 
     def can_fall(self, tableau: Tableau) -> bool:
-        return self.oracle.better(0.0, self.fit(tableau).objective)
+        return self.oracle.better(self.oracle.problem.least_objective, self.fit(tableau).objective)
 
     def _trade(self, tableau: Tableau) -> Tableau | None:
         oracle, fit = self.oracle, self.fit(tableau)
@@ -92,4 +92,4 @@ def _model_error(costs: Floats, objective: float) -> Floats:
     In the loss's exponential tail an addition gains twice what the model predicts. And a removal
     that is large beside the objective leaves the region where the model holds at all.
     """
-    return costs * np.minimum(1.0, 0.5 + 2 * costs / max(objective, 1e-300))
+    return costs * np.minimum(1.0, 0.5 + 2 * costs / max(abs(objective), 1e-300))

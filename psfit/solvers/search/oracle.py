@@ -8,7 +8,7 @@ from psfit.comm.team import Team
 from psfit.kernels.arrays import DEPENDENT, TIE, Floats, Indices
 from psfit.problems import newton
 from psfit.problems.factor import LARGEST_FACTOR, Cholesky, Solve, conjugate_gradients
-from psfit.problems.problem import Problem
+from psfit.problems.problem import Outline
 from psfit.problems.sparsity import Sparsity
 from psfit.solvers.search.shard import Point
 from psfit.solvers.search.work import Work
@@ -51,12 +51,12 @@ class Expansion:
 class Oracle:
     """Asks the team for sums over rows, adds the ridge, and counts the work."""
 
-    def __init__(self, problem: Problem, team: Team) -> None:
+    def __init__(self, problem: Outline, team: Team) -> None:
         self.problem = problem
-        self.quadratic = problem.local.loss.quadratic
+        self.quadratic = problem.quadratic
         self.work = Work(problem)
         self._team = team
-        self._lead = problem.local.n_intercepts
+        self._lead = len(problem.null_theta)
         self._focus: Indices | None = None
         self._fits: dict[bytes, Fit] = {}
         nothing = np.zeros(0, np.intp)
@@ -64,7 +64,7 @@ class Oracle:
 
     def tolerance(self, objective: float) -> float:
         """The least fall from `objective` that is not a tie or rounding error."""
-        return TIE * abs(objective) + 1e-13 * self.null.objective
+        return TIE * abs(objective) + 1e-13 * abs(self.null.objective)
 
     def better(self, one: float, other: float) -> bool:
         """Whether the objective `one` is really below `other`."""
@@ -79,12 +79,12 @@ class Oracle:
         """The loss's gradient in every coefficient: one pass over X."""
         if not len(fit.point.columns):
             return self.problem.null_gradient
-        self.work.evaluation(len(self.problem.factor))
+        self.work.evaluation(len(self.problem.ridge))
         return self._team.sum("gradient", fit.point)
 
     def rough_newton_step(self, fit: Fit, n_steps: int) -> Floats:
         """A few conjugate-gradient steps in every coefficient, with the null model's Hessian."""
-        lead, p = self._lead, len(self.problem.factor)
+        lead, p = self._lead, len(self.problem.ridge)
         null = Point(np.arange(p), np.append(self.null.point.theta, np.zeros(p)))
         ridge = np.append(np.zeros(lead), self.problem.ridge)
 
@@ -98,14 +98,14 @@ class Oracle:
     def expand(self, fit: Fit, columns: Indices | None = None) -> Expansion:
         """The expansion on `columns`, by default all. A quadratic's is about the null model."""
         problem = self.problem
-        chosen = np.arange(len(problem.factor)) if columns is None else columns
+        chosen = np.arange(len(problem.ridge)) if columns is None else columns
         ridge, coupling = problem.ridge[chosen], np.zeros(len(chosen))
         if self.quadratic:
             gradient = problem.null_gradient[chosen]
             return Expansion(
                 self.null, chosen, gradient, 1 + ridge, DEPENDENT * (1 + ridge), coupling
             )
-        self.work.evaluation(len(chosen))
+        self.work.diagonal(len(chosen))
         sums = self._team.sum("moments", fit.point, columns)
         (curvature, _, slope), (means, squares, gradient) = sums[:, 0], sums[:, 1:]
         if self._lead and curvature > 0:
@@ -221,12 +221,17 @@ class Oracle:
             evaluate,
             start.theta,
             relative=relative,
-            absolute=absolute * self.null.objective,
+            absolute=absolute * abs(self.null.objective),
             reuse=size >= _REUSE_HESSIAN,
             cutoff=cutoff,
             max_steps=max_steps,
         )
-        fit = Fit(ids, Point(columns, found.point), max(found.value, 0.0), found.converged)
+        fit = Fit(
+            ids,
+            Point(columns, found.point),
+            max(found.value, self.problem.least_objective),
+            found.converged,
+        )
         if found.converged and isinstance(found.solve, Cholesky) and len(found.solve.kept) < size:
             # A redundant column that began with a coefficient has kept it.
             needed = np.isin(np.arange(self._lead, size), found.solve.kept)

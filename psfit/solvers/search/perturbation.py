@@ -100,7 +100,7 @@ def explore(
             trial = descent.refreshed(trial)
             if restart or oracle.better(trial.objective, current.objective):
                 current, stalled, leading = trial, 0, leading and not restart
-        scale = max(abs(best.objective), oracle.tolerance(0.0))
+        scale = max(abs(best.objective), oracle.tolerance(0.0), 1e-300)
         spread += (min(abs(trial.objective - best.objective) / scale, 0.2) - spread) / (index + 1)
         improved = oracle.better(current.objective, best.objective)
         if improved:

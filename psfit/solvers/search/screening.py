@@ -24,7 +24,7 @@ class Screen:
 
     def __init__(self, oracle: Oracle) -> None:
         self._oracle, self._all = oracle, oracle.problem.sparsity
-        self._entries = oracle.work.height * len(oracle.problem.factor)
+        self._entries = oracle.work.height * len(oracle.problem.ridge)
         # Gram rows of support columns. They stay valid while the working set only grows.
         self._rows: dict[int, Floats] = {}
 

@@ -68,6 +68,11 @@ class Shard:
             parts.append(objective.hessian(curvatures).ravel())
         return np.concatenate(parts)
 
+    def slope(self, point: Point) -> Floats:
+        """The gradient in theta."""
+        objective = self.restricted(point.columns)
+        return objective.gradient(objective.row_terms(point.theta)[1])
+
     def hessian_times(self, point: Point, direction: Floats) -> Floats:
         """The product of the Hessian in theta with `direction`."""
         return self.restricted(point.columns).hessian_times(self._curvatures(point), direction)

@@ -4,13 +4,15 @@ A unit is about a nanosecond on one core. Costs depend on the global problem onl
 many ranks or threads share it.
 """
 
-from psfit.problems.problem import Problem
+from psfit.problems.problem import Outline
 
 _REQUEST = 60_000
 _MOVE = 7_000
 _MULTIPLY_ADD = 0.05
 _STREAMED_ENTRY = 0.2
 _LOSS_ROW = 15
+# A guess at one call of a user's gradient, which each Hessian row or diagonal entry costs.
+_USERS_GRADIENT = 30_000
 # Below this size a sparse matrix counts as dense, so that both forms take the same route.
 _SMALL_MATRIX = 2_000_000
 
@@ -18,9 +20,10 @@ _SMALL_MATRIX = 2_000_000
 class Work:
     """A running total, and the price of each operation."""
 
-    def __init__(self, problem: Problem) -> None:
-        n, p = problem.n_samples, len(problem.factor)
+    def __init__(self, problem: Outline) -> None:
+        n, p = problem.n_samples, len(problem.ridge)
         self.spent = 0.0
+        self._per_column = 0 if n else _USERS_GRADIENT
         # Small problems all cost the same, so that weights and repeated rows take the same route.
         self._rows = max(n, 64)
         #: Rows of a dense column that costs as much as an average column here.
@@ -39,7 +42,7 @@ class Work:
 
     def product(self, left: int, right: int) -> None:
         """Count a block of the Hessian."""
-        self.spent += self.product_cost(left, right)
+        self.spent += self.product_cost(left, right) + self._per_column * left
 
     def evaluation_cost(self, columns: int) -> float:
         """The price of the loss and its gradient on some columns."""
@@ -48,6 +51,10 @@ class Work:
     def evaluation(self, columns: int) -> None:
         """Count the loss and its gradient on some columns."""
         self.spent += self.evaluation_cost(columns)
+
+    def diagonal(self, columns: int) -> None:
+        """Count the gradient and the Hessian's diagonal on some columns."""
+        self.spent += self.evaluation_cost(columns) + self._per_column * columns
 
     def move(self, members: int, columns: int) -> None:
         """Count one update or scan of a tableau."""

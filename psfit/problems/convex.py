@@ -1,0 +1,127 @@
+"""An agent's CVXPY model, compiled once and solved for many proximal steps."""
+
+import threading
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from psfit.kernels.arrays import Floats
+
+# CVXPY keeps global state while it compiles, and agents may be threads.
+_CVXPY = threading.RLock()
+
+
+class InfeasibleError(ValueError):
+    """An agent's own constraints cannot be met."""
+
+
+class ConvexModel:
+    """``argmin f + (rho/2) |shared - centre|^2`` under the agent's constraints.
+
+    `shared` is an affine vector: the decision itself, or the agent's part of a coupling. Entries
+    of it can be held at zero. The model may have other variables, and parameters of its own.
+    """
+
+    def __init__(
+        self, objective: Any, constraints: Sequence[Any], shared: Sequence[Any], *, sparse: bool
+    ) -> None:
+        import cvxpy as cp
+
+        with _CVXPY:
+            if isinstance(objective, cp.Maximize):
+                raise ValueError(
+                    "objective is minimised: pass the negated expression, not cp.Maximize"
+                )
+            objective = objective.expr if isinstance(objective, cp.Minimize) else objective
+            self._cost = cp.Constant(objective) if isinstance(objective, int | float) else objective
+            _require_convex(self._cost, constraints, shared)
+            stacked = cp.hstack([cp.vec(part, order="C") for part in shared])
+            self.size = stacked.size
+            # With a copy of `shared`, no parameter multiplies another, so one compilation serves.
+            self._copy = cp.Variable(self.size)
+            self._rho, self._pull = cp.Parameter(nonneg=True), cp.Parameter(self.size)
+            self._off = cp.Parameter(self.size, value=np.zeros(self.size))
+            self._held = cp.multiply(self._off, self._copy) == 0
+            self._constraints = [*constraints, self._copy == stacked]
+            proximity = self._rho / 2 * cp.sum_squares(self._copy) - self._pull @ self._copy
+            self._step = cp.Problem(
+                cp.Minimize(self._cost + proximity), self._constraints + [self._held] * sparse
+            )
+            if self._step.is_mixed_integer():
+                raise ValueError(
+                    "the problem has integer or boolean variables, so it is not convex"
+                )
+            self._reach = cp.Parameter(nonneg=True)
+            bounded = [*self._constraints, cp.abs(self._copy) <= self._reach]
+            self._extreme = cp.Problem(cp.Minimize(self._pull @ self._copy), bounded)
+            self._variables = self._step.variables()
+
+    def hold_at_zero(self, entries: Any) -> None:
+        """Hold these entries of `shared` at zero, given as a mask, and free the others."""
+        self._off.value = np.asarray(entries, dtype=np.float64)
+
+    def proximal(self, centre: Floats, rho: float) -> Floats:
+        """`shared` at the minimiser, which is left in the model's variables."""
+        self._rho.value, self._pull.value = rho, rho * centre
+        self._solve(self._step)
+        return np.array(self._copy.value)
+
+    def value(self) -> float:
+        """The objective at the last minimiser."""
+        return float(np.asarray(self._cost.value).item())
+
+    def slopes(self) -> Floats:
+        """The rate at which the objective would change with each entry that is held at zero."""
+        return -np.asarray(self._held.dual_value) * self._off.value
+
+    def least_along(self, direction: Floats, reach: float) -> float:
+        """The least ``direction'shared`` that the constraints allow with ``|shared| <= reach``."""
+        kept = [variable.value for variable in self._variables]
+        self._pull.value, self._reach.value = direction, reach
+        try:
+            self._solve(self._extreme)
+            return float(self._extreme.value)
+        finally:
+            for variable, value in zip(self._variables, kept, strict=True):
+                variable.save_value(value)
+
+    def _solve(self, problem: Any) -> None:
+        import cvxpy as cp
+
+        with _CVXPY, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Solution may be inaccurate")
+            try:
+                problem.solve(
+                    solver=cp.CLARABEL, tol_gap_abs=1e-11, tol_gap_rel=1e-11, tol_feas=1e-10
+                )
+            except cp.SolverError as error:
+                raise RuntimeError(f"CVXPY could not solve the agent's problem: {error}") from error
+        if "infeasible" in problem.status:
+            raise InfeasibleError("the agent's own constraints cannot be met")
+        if "unbounded" in problem.status:
+            raise ValueError("the objective is unbounded below in the agent's private variables")
+        if self._copy.value is None:
+            raise RuntimeError(f"CVXPY could not solve the agent's problem: {problem.status}")
+
+
+def _require_convex(cost: Any, constraints: Sequence[Any], shared: Sequence[Any]) -> None:
+    import cvxpy as cp
+
+    if not isinstance(cost, cp.Expression) or cost.size != 1:
+        raise ValueError(f"objective must be a scalar CVXPY expression, not {cost!r:.80}")
+    if not cost.is_convex():
+        raise ValueError(f"objective is not convex by CVXPY's rules (DCP): {cost!s:.200}")
+    for index, constraint in enumerate(constraints):
+        if not isinstance(constraint, cp.Constraint):
+            raise ValueError(f"constraints[{index}] is not a CVXPY constraint: {constraint!r:.80}")
+        if not constraint.is_dcp():
+            raise ValueError(
+                f"constraints[{index}] is not convex by CVXPY's rules (DCP): {constraint!s:.200}"
+            )
+    for part in shared:
+        if not isinstance(part, cp.Expression) or not part.is_affine():
+            raise ValueError(
+                f"a shared variable or coupling must be an affine CVXPY expression, not {part!s:.200}"
+            )

@@ -1,0 +1,201 @@
+"""The sparse aggregative solver."""
+
+import zlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from psfit import kernels
+from psfit.comm.base import Communicator
+from psfit.comm.network import Network
+from psfit.comm.team import Team
+from psfit.kernels.arrays import Floats, Mask
+from psfit.problems.aggregative import Agent, AggregativeProblem
+from psfit.problems.checks import require_flag, require_integer, require_number
+from psfit.problems.columns import ColumnSplitProblem
+from psfit.solvers.aggregative.tracking import Standing, Tracker
+from psfit.solvers.driver import Driver
+from psfit.solvers.on_graph import OnGraph
+from psfit.solvers.result import Result
+from psfit.solvers.search.refit_swaps import Refit, RefitSwaps, Support
+
+# The penalty starts at this share of the mean curvature, and grows by this factor each block.
+_FIRST_PENALTY = 0.02
+_GROWTH = 1.3
+# The splitting ends when x is this close, relatively, to a sparse point.
+_NEARLY_SPARSE = 1e-2
+
+
+@dataclass(frozen=True, kw_only=True)
+class AggregativeAL(OnGraph):
+    """Projected aggregative tracking inside an augmented Lagrangian, with neighbour messages only.
+
+    It solves an `AggregativeProblem` or a `ColumnSplitProblem`.
+
+    Parameters
+    ----------
+    graph, drop_rate
+        As for `TrackingAL`.
+    swaps : bool
+        Trade entries in and out afterwards, each trade confirmed by a refit.
+    tol : float
+        The last refit ends when a block of steps lowers the cost by less than this share of its
+        whole fall from x = 0.
+    max_iter : int
+        Blocks of steps allowed in each phase. Running out of them warns.
+    """
+
+    swaps: bool = True
+    tol: float = 1e-10
+    max_iter: int = 500
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_flag("swaps", self.swaps)
+        require_number("tol", self.tol)
+        require_integer("max_iter", self.max_iter, least=1)
+
+    def solve(self, problem: Any, comm: Communicator, driver: Driver | None = None) -> Result:
+        """The result, with this agent's own x. Collective."""
+        driver = driver or Driver()
+        if isinstance(problem, ColumnSplitProblem):
+            return self._solve_columns(problem, comm, driver)
+        if not isinstance(problem, AggregativeProblem):
+            raise TypeError(f"AggregativeAL cannot solve a {type(problem).__name__}")
+        with comm.agreed():
+            agent = Agent(problem)
+        shared_k = problem.k if problem.budget == "shared" else None
+        comm.require_same(
+            {"budget": problem.budget, "a shared k": shared_k, "the length of s": agent.width}
+        )
+        counts, limits = np.array(comm.collect((len(agent.counted), problem.k))).T
+        with self.network(comm, driver, 2 * agent.width) as network:
+            run = _Run(self, agent, counts, network, driver)
+            team = Team(network, {"split": run.split, "refit": run.refit})
+            owners = np.repeat(np.arange(comm.size), counts) * (shared_k is None)
+            support, result = team.lead(lambda: self._lead(team, owners, limits, driver))
+        return replace(result, coef=run.solutions[support][:, None])
+
+    def _lead(self, team: Team, owners: Any, limits: Any, driver: Driver) -> tuple[Support, Result]:
+        with driver.phase("tracking"):
+            support, converged = team.together("split")
+        if self.swaps:
+            rough = max(self.tol, 1e-6)
+            search = RefitSwaps(
+                lambda trial: team.together("refit", trial, rough),
+                owners,
+                limits,
+                frozenset(),
+                driver,
+            )
+            with driver.phase("swaps"):
+                support = search.descend(support).support
+        with driver.phase("refit"):
+            best = team.together("refit", support, self.tol)
+        method = "aggregative tracking" + " + swaps" * self.swaps
+        exhausted = None if converged and best.solution else self
+        return support, driver.result(np.zeros((0, 1)), best.objective, method, exhausted)
+
+    def _solve_columns(
+        self, problem: ColumnSplitProblem, comm: Communicator, driver: Driver
+    ) -> Result:
+        with comm.agreed():
+            own = problem.standardised()
+        target = zlib.crc32(np.array(problem.y, dtype=np.float64).tobytes())
+        shared = {name: getattr(problem, name) for name in ("loss", "l2", "fit_intercept")}
+        comm.require_same(
+            {"the number of rows": own.n_samples, "the checksum of y": target, **shared}
+        )
+        result = self.solve(
+            problem.aggregative(own, comm.size, with_intercept=comm.rank == 0), comm, driver
+        )
+        theta = np.zeros(own.local.size)
+        theta[len(theta) - len(result.x) :] = result.x
+        result.coef, intercept = own.in_user_units(np.arange(len(own.factor)), theta)
+        result.intercept = comm.sum(intercept - own.offset) + own.offset
+        result.n_samples = own.n_samples
+        return result
+
+
+class _Run:
+    """One agent's part. Groups are numbered across the network, in rank order."""
+
+    def __init__(
+        self, settings: AggregativeAL, agent: Agent, counts: Any, network: Network, driver: Driver
+    ) -> None:
+        self._settings, self._agent, self._network, self._driver = settings, agent, network, driver
+        self._n_groups, first = int(counts.sum()), int(counts[: network.rank].sum())
+        self._own = slice(first, first + len(agent.counted))
+        self._tracker = Tracker(agent, network)
+        #: This agent's x on each support that has been fitted.
+        self.solutions: dict[Support, Floats] = {}
+
+    def split(self) -> tuple[Support, bool]:
+        """Pull x towards a sparse copy v, ever harder; return v's support and whether they met."""
+        agent, tracker, driver = self._agent, self._tracker, self._driver
+        at, counted = tracker.origin, ~self._allowed(frozenset())
+        v, u, rho = at.x, np.zeros(len(at.x)), _FIRST_PENALTY * tracker.typical
+        support, met, late = frozenset[int](), False, False
+        for _ in driver.rounds(self._settings.max_iter, lambda: met or late):
+            at, fall = tracker.improve(
+                at, agent.lower, agent.upper, np.where(counted, rho, 0.0), v - u / rho
+            )
+            if fall < 0:
+                continue
+            target = at.x + u / rho
+            v = np.clip(target, agent.lower, agent.upper)
+            support = self._largest(target**2 - (target - v) ** 2)
+            v *= self._allowed(support)
+            u += rho * (at.x - v)
+            rho *= _GROWTH
+            gap, length, n_late = self._network.sum(
+                np.array([(at.x - v) @ (at.x - v), v @ v, driver.expired()])
+            )
+            met, late = gap <= _NEARLY_SPARSE**2 * (length or tracker.typical**-2), n_late > 0
+            driver.timed_out = late
+            driver.record(at.objective, keep=False)
+        self.solutions[support] = v
+        return support, met
+
+    def refit(self, support: Support, tol: float) -> Refit:
+        """The best x on a support, from the most similar one so far; `solution` is convergence."""
+        agent, tracker = self._agent, self._tracker
+        allowed, nothing = self._allowed(support), np.zeros(len(agent.lower))
+        nearest = min(self.solutions, key=lambda known: len(known ^ support))
+        at = tracker.standing(self.solutions[nearest] * allowed)
+        lower, upper = np.where(allowed, agent.lower, 0.0), np.where(allowed, agent.upper, 0.0)
+        converged = False
+        for _ in range(self._settings.max_iter):
+            at, fall = tracker.improve(at, lower, upper, nothing, nothing)
+            if converged := 0 <= fall <= tol * abs(tracker.origin.objective - at.objective):
+                break
+        self.solutions[support] = at.x
+        pulls, sizes = self._by_group(self._pulls(at) ** 2, at.x**2)
+        return Refit(support, at.objective, pulls, sizes, converged)
+
+    def _pulls(self, at: Standing) -> Floats:
+        """The gradient, where the bounds let an entry at zero follow it."""
+        blocked = np.where(at.gradient > 0, self._agent.lower, self._agent.upper) == 0
+        return np.where(blocked, 0.0, at.gradient)
+
+    def _by_group(self, *values: Floats) -> Floats:
+        """Each vector's totals over every agent's groups. Collective."""
+        counted, totals = self._agent.counted, np.zeros((len(values), self._n_groups))
+        totals[:, self._own] = [counted.totals(vector[counted.columns]) for vector in values]
+        return self._network.sum(totals)
+
+    def _largest(self, worth: Floats) -> Support:
+        """The groups that the budget keeps. Collective."""
+        problem, counted = self._agent.problem, self._agent.counted
+        if problem.budget == "shared":
+            return frozenset(kernels.top_k(self._by_group(worth)[0], problem.k).tolist())
+        own = self._own.start + kernels.top_k(counted.totals(worth[counted.columns]), problem.k)
+        return frozenset().union(*self._network.collect(own.tolist()))
+
+    def _allowed(self, support: Support) -> Mask:
+        """This agent's entries that may be nonzero."""
+        counted, allowed = self._agent.counted, np.ones(len(self._agent.lower), dtype=bool)
+        chosen = np.isin(np.arange(self._own.start, self._own.stop), list(support))
+        allowed[counted.columns] = np.repeat(chosen, counted.sizes)
+        return allowed

@@ -1,0 +1,146 @@
+"""Bi-cADMM on the agents' own objectives."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from psfit.comm.base import Communicator
+from psfit.comm.team import Team
+from psfit.kernels.arrays import Floats, Indices
+from psfit.problems.consensus import ConsensusProblem
+from psfit.problems.convex import InfeasibleError
+from psfit.problems.proximal import Proximal, SmoothProximal, curvature_of
+from psfit.problems.sparsity import Sparsity
+from psfit.solvers.bicadmm.iteration import Iteration, Schedule
+from psfit.solvers.driver import Driver
+from psfit.solvers.result import Result
+from psfit.solvers.search.differences import DifferenceShard
+from psfit.solvers.search.finish import finish
+from psfit.solvers.search.oracle import Oracle
+from psfit.solvers.search.perturbation import EFFORTS
+from psfit.solvers.search.refinement import can_swap, refine
+from psfit.solvers.search.refit_swaps import Refit, RefitSwaps, Support
+
+# Refits by ADMM: rough ones to compare supports, and a fine one for the answer.
+_ROUGH, _FINE = 1e-5, 1e-8
+# A refit whose agents still differ by this much, relatively, found no point that suits them all.
+_APART = 1e-3
+
+
+def solve_smooth(
+    settings: Any, schedule: Schedule, problem: ConsensusProblem, comm: Communicator, driver: Driver
+) -> Result:
+    """The ADMM, then the usual swaps with a Hessian from differences of gradients. Collective."""
+    shard, outline = DifferenceShard.prepare(problem, comm)
+    sparsity, proximal = outline.sparsity, SmoothProximal(problem.evaluate, shard.size)
+    with comm.agreed():
+        own = curvature_of(proximal, lambda x: problem.evaluate(x)[0], shard.size)
+    curvature = comm.sum(np.array([own]))[0] or 1.0
+    with driver.phase("admm"):
+        iteration = Iteration(sparsity, 0, curvature, schedule, comm)
+        chosen = iteration.run(_on_columns(proximal, sparsity.columns, shard.size), driver)
+    team = Team(comm, shard.routines())
+
+    def lead() -> Result:
+        oracle = Oracle(outline, team)
+        swaps = settings.swaps and can_swap(oracle)
+        effort = EFFORTS[driver.control.effort] if swaps and settings.perturb else None
+        fit = refine(oracle, driver, chosen, swaps=swaps, effort=effort)
+        method = "bicadmm (consensus)" + " + swaps" * swaps + " + perturbation" * bool(effort)
+        return finish(oracle, driver, fit, method, None if iteration.converged else settings)
+
+    return team.lead(lead)
+
+
+class ConvexRun:
+    """The ADMM on CVXPY models, then swaps that are confirmed by consensus on each support."""
+
+    def __init__(
+        self,
+        settings: Any,
+        schedule: Schedule,
+        problem: ConsensusProblem,
+        comm: Communicator,
+        driver: Driver,
+    ) -> None:
+        self._settings, self._schedule, self._comm, self._driver = settings, schedule, comm, driver
+        self._sparsity: Sparsity = problem.agreed_sparsity(comm)
+        self._model, self._curvature = problem.model, 1.0
+
+    def solve(self) -> Result:
+        """Collective."""
+        comm, model, sparsity, driver = self._comm, self._model, self._sparsity, self._driver
+        try:
+            with comm.agreed():
+                model.hold_at_zero(np.zeros(model.size))
+                own = curvature_of(model.proximal, lambda _: model.value(), model.size)
+        except InfeasibleError as error:
+            return driver.infeasible(model.size, "bicadmm (consensus)", str(error))
+        self._curvature = comm.sum(np.array([own]))[0] or 1.0
+        with driver.phase("admm"):
+            iteration = Iteration(sparsity, 0, self._curvature, self._schedule, comm)
+            chosen = iteration.run(
+                _on_columns(model.proximal, sparsity.columns, model.size), driver
+            )
+        team = Team(comm, {"refit": self._refit})
+        return team.lead(lambda: self._lead(team, frozenset(chosen.tolist()), iteration.converged))
+
+    def _lead(self, team: Team, support: Support, converged: bool) -> Result:
+        sparsity, driver = self._sparsity, self._driver
+        swaps = self._settings.swaps and sparsity.n_forced < sparsity.k < len(sparsity)
+        method = "bicadmm (consensus)" + " + swaps" * swaps
+        if swaps:
+            owners, forced = np.zeros(len(sparsity), np.intp), frozenset(range(sparsity.n_forced))
+            search = RefitSwaps(
+                lambda trial: team.together("refit", trial, _ROUGH),
+                owners,
+                np.array([sparsity.k]),
+                forced,
+                driver,
+            )
+            with driver.phase("swaps"):
+                support = search.descend(support).support
+        with driver.phase("refit"):
+            best = team.together("refit", support, _FINE)
+        if best.objective == np.inf:
+            cause = (
+                f"no support of size {sparsity.k} that was tried meets every agent's constraints"
+            )
+            return driver.infeasible(self._model.size, method, cause)
+        return driver.result(
+            best.solution[:, None], best.objective, method, None if converged else self._settings
+        )
+
+    def _refit(self, support: Support, tol: float) -> Refit:
+        """The best point on a support, by the same iteration without a limit on nonzeros."""
+        comm, model, sparsity = self._comm, self._model, self._sparsity
+        chosen = sparsity.restrict(np.array(sorted(support), dtype=np.intp))
+        unlimited = replace(chosen, k=len(chosen), n_forced=len(chosen))
+        schedule = Schedule(None, None, True, tol, 300 if tol == _ROUGH else 3000, None)
+        iteration = Iteration(unlimited, 0, self._curvature, schedule, comm)
+        model.hold_at_zero(~np.isin(np.arange(model.size), chosen.columns))
+        x, nothing = np.zeros(model.size), np.zeros(len(sparsity))
+        try:
+            iteration.run(_on_columns(model.proximal, chosen.columns, model.size), Driver())
+        except InfeasibleError:
+            # No gradient says which group would restore feasibility, so all are worth a try.
+            return Refit(support, np.inf, nothing + 1, nothing)
+        x[chosen.columns] = iteration.state.z
+        with comm.agreed():
+            own = np.append(model.slopes(), model.value())
+        total = comm.sum(own)
+        objective = total[-1] if iteration.residuals["consensus"] <= _APART else np.inf
+        pulls, sizes = (sparsity.lengths(vector[sparsity.columns]) for vector in (total[:-1], x))
+        return Refit(support, float(objective), pulls, sizes, x)
+
+
+def _on_columns(proximal: Proximal, columns: Indices, size: int) -> Proximal:
+    """The proximal step in terms of these entries, in this order."""
+
+    def step(centre: Floats, rho: float) -> Floats:
+        whole = np.zeros(size)
+        whole[columns] = centre
+        return proximal(whole, rho)[columns]
+
+    return step

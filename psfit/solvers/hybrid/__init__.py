@@ -1,0 +1,1 @@
+"""Relaxed hybrid consensus ADMM."""

@@ -1,0 +1,138 @@
+"""What the agents agree on: a shared decision, or the prices of coupling constraints."""
+
+from typing import Protocol
+
+import numpy as np
+
+from psfit.comm.base import Communicator
+from psfit.kernels.arrays import Floats
+from psfit.problems.consensus import ConsensusProblem
+from psfit.problems.coupled import CoupledProblem
+from psfit.problems.proximal import Proximal, SmoothProximal
+
+
+class Form(Protocol):
+    """One agent's side of a consensus on a vector of length `size`."""
+
+    size: int
+
+    def step(self, pull: Floats, weight: float) -> Floats:
+        """The agent's copy ``argmin g(x) + weight |x|^2 / 2 - pull'x``."""
+
+    def project(self, y: Floats) -> Floats:
+        """The nearest vector that a fusion centre may hold."""
+
+    def assess(self, comm: Communicator, x: Floats) -> tuple[float, float, bool]:
+        """The objective, the relative violation, and whether infeasibility is proven. Collective."""
+
+    def answer(self, mean: Floats) -> tuple[Floats, Floats | None]:
+        """The decision and the prices to report, given the mean of the centres."""
+
+
+class Decision:
+    """Consensus on x itself."""
+
+    def __init__(self, problem: ConsensusProblem, comm: Communicator) -> None:
+        sparsity = problem.agreed_sparsity(comm)
+        with comm.agreed():
+            if sparsity.k < len(sparsity):
+                raise ValueError(
+                    "HybridADMM solves convex problems only: pass k=None, or use BiCADMM"
+                )
+        self._problem, self.size = problem, len(sparsity.columns)
+        self._proximal: Proximal = SmoothProximal(problem.evaluate, self.size)
+        if not problem.smooth:
+            problem.model.hold_at_zero(np.zeros(self.size))
+            self._proximal = problem.model.proximal
+        self._apart = np.zeros(self.size)
+
+    def step(self, pull: Floats, weight: float) -> Floats:
+        return self._proximal(pull / weight, weight)
+
+    def project(self, y: Floats) -> Floats:
+        return y
+
+    def assess(self, comm: Communicator, x: Floats) -> tuple[float, float, bool]:
+        problem = self._problem
+
+        def terms() -> Floats:
+            return np.append(
+                x, [x @ x, problem.evaluate(x)[0] if problem.smooth else problem.model.value()]
+            )
+
+        total = comm.sum_of(terms, self.size + 2)
+        if problem.smooth:
+            return float(total[-1]), 0.0, False
+        # The agents' sets have no common point if directions that sum to zero all lead outwards.
+        apart, before = x - total[:-2] / comm.size, self._apart
+        self._apart = apart
+        squares = comm.sum(np.array([apart @ apart, (apart - before) @ (apart - before)]))
+        proven = _settled(squares[0], squares[1], total[-2]) and _separates(
+            problem, comm, apart, 0.0, squares[0], total[-2]
+        )
+        return float(total[-1]), 0.0, proven
+
+    def answer(self, mean: Floats) -> tuple[Floats, Floats | None]:
+        return mean, None
+
+
+class Prices:
+    """Consensus on the multipliers of the coupling constraints."""
+
+    def __init__(self, problem: CoupledProblem, comm: Communicator) -> None:
+        with comm.agreed():
+            self.size = problem.model.size
+            self._bound, self._inequality = problem.right_side()
+        comm.require_same(
+            {
+                "the coupling's rows": self._inequality.tolist(),
+                "limit and demand": self._bound.tolist(),
+            }
+        )
+        self._problem, self._share = problem, self._bound / comm.size
+        self._used = self._excess = np.zeros(self.size)
+
+    def step(self, pull: Floats, weight: float) -> Floats:
+        self._used = self._problem.model.proximal(self._share - pull, 1 / weight)
+        return (self._used - self._share + pull) / weight
+
+    def project(self, y: Floats) -> Floats:
+        return np.where(self._inequality, np.maximum(y, 0), y)
+
+    def assess(self, comm: Communicator, x: Floats) -> tuple[float, float, bool]:
+        used, model = self._used, self._problem.model
+        total = comm.sum_of(lambda: np.append(used, [used @ used, model.value()]), self.size + 2)
+        excess, before = self.project(total[:-2] - self._bound), self._excess
+        self._excess = excess
+        square, scale = float(excess @ excess), max(total[-2] + self._bound @ self._bound, 1e-300)
+        # The coupling cannot be met if even the least use, priced by the excess, is too much.
+        proven = _settled(square, float(np.sum((excess - before) ** 2)), scale) and _separates(
+            self._problem, comm, excess, float(excess @ self._bound), square, scale
+        )
+        return float(total[-1]), (square / scale) ** 0.5, proven
+
+    def answer(self, mean: Floats) -> tuple[Floats, Floats | None]:
+        return np.ravel(self._problem.variable.value), mean
+
+
+def _settled(square: float, change: float, scale: float) -> bool:
+    """Whether a violation is real and has stopped changing; all three are squared lengths."""
+    return bool(square > 1e-12 * scale and change <= 1e-4 * square)
+
+
+def _separates(
+    problem: ConsensusProblem | CoupledProblem,
+    comm: Communicator,
+    direction: Floats,
+    offset: float,
+    square: float,
+    scale: float,
+) -> bool:
+    """Whether the agents' least ``direction'shared`` add up to clearly more than `offset`.
+
+    Only points up to 10,000 times as large as the present ones are considered, so that rounding
+    in the direction cannot make the least value infinite.
+    """
+    length, reach = square**0.5, 1e4 * scale**0.5
+    least = comm.sum_of(lambda: np.array([problem.model.least_along(direction / length, reach)]), 1)
+    return bool(least[0] - offset / length > 0.1 * length)

@@ -1,0 +1,207 @@
+"""Relaxed hybrid consensus ADMM; docs/networks.md gives its equations."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from psfit.comm.base import Communicator
+from psfit.comm.graph import Graph
+from psfit.comm.network import Network
+from psfit.kernels.arrays import Floats
+from psfit.problems.checks import require_choice, require_integer, require_number
+from psfit.problems.consensus import ConsensusProblem
+from psfit.problems.convex import InfeasibleError
+from psfit.problems.coupled import CoupledProblem
+from psfit.solvers.driver import Driver
+from psfit.solvers.hybrid.forms import Decision, Form, Prices
+from psfit.solvers.result import Result
+
+_METHOD = "hybrid admm"
+# Residuals need a sum over the network, so they are taken only this often, ...
+_CHECK_EVERY = 5
+# ... and the penalty may change at this many checks, so that it ends up fixed.
+_CHANGES = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class HybridADMM:
+    """Relaxed consensus ADMM over local fusion centres, for convex problems.
+
+    It solves a `CoupledProblem`, and a `ConsensusProblem` with ``k=None``.
+
+    Parameters
+    ----------
+    centres : "star", "path" or list of lists of ranks
+        The agents attached to each fusion centre; the first of them hosts it. "star" is one centre
+        for all, and "path" one between each agent and the next.
+    relaxation : float in (0, 1)
+        0.5 is plain ADMM.
+    rho : float
+        The first penalty, unless there is a warm start. It adapts by itself.
+    tol : float
+        Bound on the relative primal and dual residuals, and on the coupling's violation.
+    max_iter : int
+        Running out of iterations warns.
+    """
+
+    centres: Any = "star"
+    relaxation: float = 0.8
+    rho: float = 1.0
+    tol: float = 1e-7
+    max_iter: int = 5000
+
+    def __post_init__(self) -> None:
+        if isinstance(self.centres, str):
+            require_choice("centres", self.centres, ("star", "path"))
+        else:
+            object.__setattr__(self, "centres", _checked_centres(self.centres))
+        require_number("relaxation", self.relaxation, positive=True)
+        if self.relaxation >= 1:
+            raise ValueError(f"relaxation must be below 1, not {self.relaxation!r}")
+        require_number("rho", self.rho, positive=True)
+        require_number("tol", self.tol)
+        require_integer("max_iter", self.max_iter, least=1)
+
+    def solve(self, problem: Any, comm: Communicator, driver: Driver | None = None) -> Result:
+        """The result, with the shared x, or this agent's own and the prices. Collective."""
+        driver = driver or Driver()
+        if not isinstance(problem, CoupledProblem | ConsensusProblem):
+            raise TypeError(f"HybridADMM cannot solve a {type(problem).__name__}")
+        form = (
+            Prices(problem, comm)
+            if isinstance(problem, CoupledProblem)
+            else Decision(problem, comm)
+        )
+        with comm.agreed():
+            centres = self._centres(comm.size)
+            graph = Graph.of_links(
+                ((host, agent) for host, *agents in centres for agent in agents), comm.size
+            )
+            links = np.zeros((sum(comm.rank in centre for centre in centres), form.size))
+            state = driver.control.state or {"links": links, "rho": np.array(self.rho)}
+            if state["links"].shape != links.shape:
+                raise ValueError(
+                    "warm_start comes from a problem of another size, or from other centres"
+                )
+        comm.require_same({"the warm start's penalty": float(state["rho"])})
+        with (
+            Network.over(comm, graph, numbers=len(centres) * (form.size + 32)) as network,
+            driver.phase("admm"),
+        ):
+            try:
+                return _Run(self, form, centres, state, network).run(driver)
+            except InfeasibleError as error:
+                size = problem.variable.size
+                return driver.infeasible(size, _METHOD, str(error))
+
+    def _centres(self, size: int) -> tuple[tuple[int, ...], ...]:
+        if self.centres == "path" and size > 1:
+            return tuple((agent, agent + 1) for agent in range(size - 1))
+        if isinstance(self.centres, str):
+            return (tuple(range(size)),)
+        if (highest := max(map(max, self.centres))) >= size:
+            raise ValueError(f"centres names agent {highest}, but there are only {size} agents")
+        return self.centres
+
+
+def _checked_centres(centres: Any) -> tuple[tuple[int, ...], ...]:
+    listed = (
+        [list(centre) if np.iterable(centre) else [] for centre in centres]
+        if np.iterable(centres)
+        else []
+    )
+    ranks = all(
+        isinstance(agent, Integral) and int(agent) >= 0 for centre in listed for agent in centre
+    )
+    if not (listed and ranks and all(0 < len(centre) == len(set(centre)) for centre in listed)):
+        raise ValueError(
+            f"centres must be 'star', 'path' or lists of distinct ranks, not {centres!r:.100}"
+        )
+    return tuple(tuple(map(int, centre)) for centre in listed)
+
+
+class _Run:
+    """One agent, and the centres that it hosts."""
+
+    def __init__(
+        self,
+        settings: HybridADMM,
+        form: Form,
+        centres: tuple[tuple[int, ...], ...],
+        state: dict[str, Floats],
+        network: Network,
+    ) -> None:
+        self._settings, self._form, self._network = settings, form, network
+        self._centres = [centre for centre in centres if network.rank in centre]
+        # One row for each of this agent's centres: the link variable z, and the centre's y.
+        self._z, self._rho = state["links"].copy(), float(state["rho"])
+        self._y = self._earlier_y = np.zeros_like(self._z)
+        self._x = np.zeros(form.size)
+        self._failure: Exception | None = None
+
+    def run(self, driver: Driver) -> Result:
+        settings, network = self._settings, self._network
+        objective, converged, late, changes = np.nan, False, False, 0
+        for index in driver.rounds(settings.max_iter, lambda: converged or late):
+            self._step()
+            if (index + 1) % _CHECK_EVERY and index + 1 < settings.max_iter:
+                continue
+            primal, dual, late = self._residuals(driver)
+            objective, violation, infeasible = self._form.assess(network, self._x)
+            if infeasible:
+                raise InfeasibleError("the agents' constraints cannot all be met together")
+            driver.record(objective, primal=primal, dual=dual, violation=violation)
+            converged = max(primal, dual, violation) <= settings.tol
+            if not converged and changes < _CHANGES and max(primal, dual) > 10 * min(primal, dual):
+                rho = self._rho * (3 if primal > dual else 1 / 3)
+                self._z += (rho - self._rho) * self._y  # z is rho y plus the multiplier
+                self._rho, changes = rho, changes + 1
+        driver.timed_out = late and not converged
+        x, prices = self._form.answer(network.sum(self._y.mean(axis=0)) / network.size)
+        result = driver.result(x[:, None], objective, _METHOD, None if converged else settings)
+        result.prices, result.state = prices, {"links": self._z, "rho": np.array(self._rho)}
+        return result
+
+    def _step(self) -> None:
+        network, rho = self._network, self._rho
+        for (host, *_), z in zip(self._centres, self._z, strict=True):
+            if host != network.rank:
+                network.send(host, z.tobytes())
+        self._earlier_y, self._y = self._y, np.empty_like(self._y)
+        hosted = [row for row, centre in enumerate(self._centres) if centre[0] == network.rank]
+        for row in hosted:
+            links = [
+                self._z[row],
+                *(np.frombuffer(network.receive(agent)) for agent in self._centres[row][1:]),
+            ]
+            self._y[row] = self._form.project(np.mean(links, axis=0)) / rho
+            for agent in self._centres[row][1:]:
+                network.send(agent, self._y[row].tobytes())
+        for row, (host, *_) in enumerate(self._centres):
+            if host != network.rank:
+                self._y[row] = np.frombuffer(network.receive(host))
+        if self._failure is None:
+            try:
+                self._x = self._form.step(
+                    np.sum(2 * rho * self._y - self._z, axis=0), rho * len(self._z)
+                )
+            except Exception as error:  # the others hear of it at the next check
+                self._failure = error
+        self._z += 2 * self._settings.relaxation * rho * (self._x - self._y)
+
+    def _residuals(self, driver: Driver) -> tuple[float, float, bool]:
+        """The relative primal and dual residuals, and whether any agent is out of time."""
+        y, rho = self._y, self._rho
+
+        def squares() -> Floats:
+            if self._failure:
+                raise self._failure
+            parts = self._x - y, y - self._earlier_y, y, self._z / rho - y
+            return np.array([*(np.sum(part**2) for part in parts), driver.expired()])
+
+        apart, moved, size, multiplier, late = np.sqrt(self._network.sum_of(squares, 5))
+        # Either scale can vanish, as when no coupling binds; the other then stands in.
+        primal = apart / max(size, 1e-2 * multiplier, 1e-300)
+        return float(primal), float(moved / max(multiplier, 1e-2 * size, 1e-300)), bool(late)

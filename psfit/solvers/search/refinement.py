@@ -1,0 +1,44 @@
+"""Improving a support that another method has proposed, without a working set."""
+
+import numpy as np
+
+from psfit.kernels.arrays import Indices
+from psfit.problems.factor import LARGEST_FACTOR
+from psfit.solvers.driver import Driver
+from psfit.solvers.search.confirmed import ConfirmedDescent
+from psfit.solvers.search.descent import Descent
+from psfit.solvers.search.model import QuadraticModel
+from psfit.solvers.search.oracle import Fit, Oracle
+from psfit.solvers.search.perturbation import Effort, explore
+
+# A tableau over every column is k x p; beyond this many entries there are no swaps.
+_LARGEST_TABLEAU = 1 << 26
+
+
+def can_swap(oracle: Oracle) -> bool:
+    """Whether there is a choice to make, and the memory to make it."""
+    sparsity = oracle.problem.sparsity
+    fits = sparsity.widest_support <= min(
+        LARGEST_FACTOR, _LARGEST_TABLEAU // max(1, len(sparsity.columns))
+    )
+    return fits and sparsity.n_forced < sparsity.k < len(sparsity)
+
+
+def refine(
+    oracle: Oracle, driver: Driver, ids: Indices, *, swaps: bool, effort: Effort | None
+) -> Fit:
+    """Refit the groups `ids`; swap, fetching Gram rows as needed; perturb if given an `effort`."""
+    with driver.phase("refit"):
+        fit = oracle.refit(ids, oracle.null)
+    if not swaps:
+        return fit
+    with driver.phase("swaps"):
+        model = QuadraticModel(oracle, oracle.problem.sparsity, fit)
+        descent = (Descent if oracle.quadratic else ConfirmedDescent)(model, driver)
+        best = descent.descend(descent.start(fit.ids))
+        driver.record(best.objective)
+    if effort:
+        with driver.phase("perturbation"):
+            best = explore(descent, best, effort, np.random.default_rng(driver.control.seed)).best
+    with driver.phase("swaps"):
+        return descent.fit(descent.tidy(best))

@@ -1,0 +1,111 @@
+"""Swaps for problems without a Hessian, guided by gradients and confirmed by refits."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from psfit.kernels.arrays import Floats, Indices
+from psfit.solvers.driver import Driver
+
+Support = frozenset[int]
+# How many groups to try at each choice, and the most members to try without, by effort.
+_BREADTH = {"low": (1, 3), "normal": (2, 12), "high": (5, 60)}
+# Refits are iterative, so a fall below this share of the objective may be their error.
+_REAL_FALL = 1e-5
+
+
+@dataclass(frozen=True, eq=False)
+class Refit:
+    """The best point on a support."""
+
+    support: Support
+    #: Infinite if the support admits no feasible point.
+    objective: float
+    #: For each group, how steeply it would lower the objective, and how large it is.
+    pulls: Floats
+    sizes: Floats
+    #: Whatever else the caller needs.
+    solution: Any = None
+
+
+class RefitSwaps:
+    """Local search over supports in which group g draws on the budget ``limits[owners[g]]``."""
+
+    def __init__(
+        self,
+        refit: Callable[[Support], Refit],
+        owners: Indices,
+        limits: Indices,
+        forced: Support,
+        driver: Driver,
+    ) -> None:
+        self._refit, self._owners, self._limits, self._forced, self._driver = (
+            refit,
+            owners,
+            limits,
+            forced,
+            driver,
+        )
+        self._breadth, self._leavers = _BREADTH[driver.control.effort]
+        self._known: dict[Support, Refit] = {}
+
+    def refit(self, support: Support) -> Refit:
+        """The refit of a support, computed once."""
+        if support not in self._known:
+            self._known[support] = self._refit(support)
+        return self._known[support]
+
+    def descend(self, support: Support) -> Refit:
+        """Take the first move that helps, until none does."""
+        best = self.refit(support)
+        for _ in self._driver.rounds(10 * len(self._owners) + 1):
+            self._driver.record(best.objective)
+            bar = (
+                best.objective - _REAL_FALL * abs(best.objective)
+                if best.objective < np.inf
+                else np.inf
+            )
+            for move in self._moves(best):
+                if self._driver.expired():
+                    return best
+                if (trial := self.refit(move)).objective < bar:
+                    best = trial
+                    break
+            else:
+                break
+        return best
+
+    def _moves(self, at: Refit) -> Iterator[Support]:
+        yield from (at.support | {group} for group in self._entering(at, with_room=True))
+        # Add first, and see which member shrinks.
+        for group in self._entering(at, with_room=False):
+            larger = self.refit(at.support | {group})
+            rivals = [
+                member
+                for member in self._weakest(larger)
+                if member != group and self._owners[member] == self._owners[group]
+            ]
+            yield from (larger.support - {member} for member in rivals[: self._breadth])
+        # Drop first, and see which group the gradient then asks for.
+        for member in self._weakest(at)[: self._leavers]:
+            smaller = self.refit(at.support - {member})
+            yield from (
+                smaller.support | {group}
+                for group in self._entering(smaller, with_room=True, barred=member)
+            )
+
+    def _entering(self, at: Refit, *, with_room: bool, barred: int = -1) -> list[int]:
+        used = np.bincount(self._owners[sorted(at.support)], minlength=len(self._limits))
+        allowed = (used < self._limits)[self._owners] == with_room
+        ranked = np.argsort(-at.pulls, kind="stable")
+        useful = (
+            g
+            for g in ranked.tolist()
+            if allowed[g] and at.pulls[g] > 0 and g not in at.support and g != barred
+        )
+        return [group for group, _ in zip(useful, range(self._breadth), strict=False)]
+
+    def _weakest(self, at: Refit) -> list[int]:
+        return sorted(sorted(at.support - self._forced), key=lambda member: at.sizes[member])

@@ -1,0 +1,1 @@
+"""Gradient tracking inside an augmented Lagrangian."""

@@ -1,0 +1,123 @@
+"""The tracking augmented Lagrangian solver."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from psfit.comm.base import Communicator
+from psfit.comm.network import Network
+from psfit.comm.team import Team
+from psfit.kernels.arrays import Floats
+from psfit.problems.checks import require_flag, require_integer, require_number
+from psfit.problems.consensus import ConsensusProblem
+from psfit.problems.problem import Outline, Problem
+from psfit.solvers.driver import Driver
+from psfit.solvers.on_graph import OnGraph
+from psfit.solvers.result import Result
+from psfit.solvers.search.differences import DifferenceShard
+from psfit.solvers.search.finish import finish
+from psfit.solvers.search.oracle import Oracle
+from psfit.solvers.search.perturbation import EFFORTS
+from psfit.solvers.search.refinement import can_swap, refine
+from psfit.solvers.search.shard import Point, Shard
+from psfit.solvers.tracking.iteration import Scales, Tracking
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrackingAL(OnGraph):
+    """Gradient tracking inside an augmented Lagrangian, with neighbour messages only.
+
+    ``solver="tracking"`` is ``TrackingAL()``. It solves the estimators' problems and a smooth
+    `ConsensusProblem`. The step size and the penalty choose themselves.
+
+    Parameters
+    ----------
+    graph : str, adjacency matrix or NetworkX graph
+        "ring", "path", "star", "grid", "complete" or "random", or your own.
+    drop_rate : float
+        The chance that a link is down in a round, to simulate a lossy network.
+    swaps : bool
+        Trade features in and out after the agents have agreed on a support. With
+        ``effort="high"`` the support is perturbed as well.
+    tol : float
+        Bound on each agent's relative distance from its sparse point and from its neighbours.
+    max_iter : int
+        Updates of the multiplier allowed. Running out of them warns.
+    """
+
+    swaps: bool = True
+    tol: float = 1e-3
+    max_iter: int = 500
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_flag("swaps", self.swaps)
+        require_number("tol", self.tol)
+        require_integer("max_iter", self.max_iter, least=1)
+
+    def solve(self, problem: Any, comm: Communicator, driver: Driver | None = None) -> Result:
+        """The same result on every agent. Collective."""
+        driver = driver or Driver()
+        shard: Shard | DifferenceShard
+        outline: Outline
+        if isinstance(problem, Problem):
+            shard, outline = Shard(problem.local), problem
+        elif isinstance(problem, ConsensusProblem):
+            with comm.agreed():
+                if not problem.smooth:
+                    raise ValueError(
+                        "TrackingAL needs value and gradient callables; BiCADMM solves CVXPY objectives"
+                    )
+            shard, outline = DifferenceShard.prepare(problem, comm)
+        else:
+            raise TypeError(f"TrackingAL cannot solve a {type(problem).__name__}")
+
+        sparsity = outline.sparsity
+        numbers = max(2 * len(outline.ridge), (sparsity.widest_support + 2) ** 2)
+        with self.network(comm, driver, numbers) as network:
+            with driver.phase("tracking"):
+                votes, exhausted = self._track(shard, outline, network, driver)
+            team = Team(network, shard.routines())
+
+            def lead() -> Result:
+                oracle = Oracle(outline, team)
+                swaps = self.swaps and can_swap(oracle)
+                effort = EFFORTS["normal"] if swaps and driver.control.effort == "high" else None
+                fit = refine(oracle, driver, sparsity.largest(votes), swaps=swaps, effort=effort)
+                method = "tracking" + " + swaps" * swaps + " + perturbation" * bool(effort)
+                return finish(oracle, driver, fit, method, self if exhausted else None)
+
+            return team.lead(lead)
+
+    def _track(
+        self, shard: Shard | DifferenceShard, outline: Outline, network: Network, driver: Driver
+    ) -> tuple[Floats, bool]:
+        """The sum of the agents' votes for a support, and whether the iterations ran out."""
+        sparsity, lead = outline.sparsity, len(outline.null_theta)
+        if sparsity.k in (sparsity.n_forced, len(sparsity)):
+            return np.zeros(len(sparsity.columns)), False
+        ridge = np.append(np.zeros(lead), outline.ridge[sparsity.columns]) / network.size
+
+        def gradient(theta: Floats) -> Floats:
+            return shard.slope(Point(sparsity.columns, theta)) + ridge * theta
+
+        start = np.append(outline.null_theta, np.zeros(len(sparsity.columns)))
+        scales = Scales.measure(gradient, start, network)
+        tracking = Tracking(gradient, starting_point(outline, driver), sparsity, network, scales)
+        tracking.run(driver, self.tol, self.max_iter)
+        with network.agreed():
+            if tracking.failure:
+                raise tracking.failure
+        total = network.sum_to_root(
+            np.append(tracking.vote(), [tracking.exhausted, driver.timed_out])
+        )
+        driver.timed_out = bool(total[-1])
+        return total[:-2], bool(total[-2])
+
+
+def starting_point(outline: Outline, driver: Driver) -> Floats:
+    """Theta of the null model, with the coefficients of a warm start if there is one."""
+    start = driver.control.start
+    coef = np.zeros(len(outline.sparsity.columns)) if start is None else outline.internal(start)
+    return np.append(outline.null_theta, coef)
