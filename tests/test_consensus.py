@@ -1,6 +1,6 @@
 """Users' own objectives, against enumeration with SciPy and CVXPY."""
 
-from itertools import combinations
+from itertools import chain, combinations
 
 import cvxpy as cp
 import numpy as np
@@ -85,7 +85,7 @@ def test_cvxpy_objectives_with_constraints_reach_the_enumerated_optimum(seed):
     x, off = cp.Variable(7), cp.Parameter(7)
     objectives, constraints = zip(*(portfolio(x, rank, seed) for rank in range(N)), strict=True)
     central = cp.Problem(
-        cp.Minimize(sum(objectives)), [*sum(constraints, []), cp.multiply(off, x) == 0]
+        cp.Minimize(sum(objectives)), [*chain(*constraints), cp.multiply(off, x) == 0]
     )
     values = []
     for support in combinations(range(7), 3):

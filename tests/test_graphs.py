@@ -66,7 +66,7 @@ def test_relayed_collectives_are_exact_and_mixing_keeps_the_sum(name, drop_rate)
             assert network.collect("x" * comm.rank) == ["x" * rank for rank in range(6)]
             value = np.array([comm.rank**2.0])
             for _ in range(60):
-                value = network.mix(value)
+                value, _ = network.gossip(value)
         return value[0], comm.traffic.rounds
 
     values, rounds = zip(*run_agents(6, agent), strict=True)

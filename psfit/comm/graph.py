@@ -20,7 +20,8 @@ def graph_spec(graph: Any) -> GraphSpec:
     if isinstance(graph, str):
         if graph not in GRAPHS:
             raise ValueError(
-                f"graph must be one of {', '.join(GRAPHS)}, a matrix or a NetworkX graph, not {graph!r}"
+                f"graph must be one of {', '.join(GRAPHS)}, "
+                f"a matrix or a NetworkX graph, not {graph!r}"
             )
         return graph
     if hasattr(graph, "adj") and hasattr(graph, "nodes"):
@@ -86,7 +87,7 @@ class Graph:
 
     @cached_property
     def weights(self) -> Floats:
-        """The Metropolis matrix: ``1 / (1 + max(deg_i, deg_j))`` on links, with rows summing to 1."""
+        """The Metropolis matrix: ``1 / (1 + max(deg_i, deg_j))`` on links; rows sum to 1."""
         degrees = self.linked.sum(axis=1)
         weights = self.linked / (1 + np.maximum.outer(degrees, degrees))
         return weights + np.diag(1 - weights.sum(axis=1))

@@ -68,16 +68,18 @@ class Network(Communicator):
             raise
         network._close()
 
-    def gossip(self, vector: Floats) -> tuple[Floats, Floats]:
-        """One round. The Metropolis weights, and the vectors, of the neighbours heard."""
-        heard = self._exchange(vector.tobytes())
-        vectors = np.frombuffer(b"".join(heard.values())).reshape(len(heard), len(vector))
-        return self.graph.weights[self.rank].take(list(heard)), vectors
+    def gossip(self, vector: Floats) -> tuple[Floats, dict[int, Floats]]:
+        """One round: the Metropolis average of `vector`, and what each neighbour heard had sent.
 
-    def mix(self, vector: Floats) -> Floats:
-        """One round of averaging. The network's sum of `vector` is kept, whichever links drop."""
-        weights, vectors = self.gossip(vector)
-        return vector + weights @ (vectors - vector)
+        The network's sum of `vector` is kept, whichever links drop.
+        """
+        heard = {
+            other: np.frombuffer(said) for other, said in self._exchange(vector.tobytes()).items()
+        }
+        mixed, weights = vector.copy(), self.graph.weights[self.rank]
+        for other, theirs in heard.items():
+            mixed += weights[other] * (theirs - vector)
+        return mixed, heard
 
     def send(self, neighbour: int, value: Any) -> None:
         """Queue a value for a neighbour."""
@@ -108,7 +110,8 @@ class Network(Communicator):
 
     def answer(self, compute: Callable[[], Floats]) -> Floats:
         # A failure rides up the tree in place of the sum, which halves the rounds of a request.
-        total, failures = np.zeros(0), []
+        total = np.zeros(0)
+        failures: list[Any] = []
         try:
             total = np.array(compute(), dtype=np.float64)
         except Exception as error:

@@ -83,7 +83,7 @@ class Agent:
         self.origin = np.clip(np.zeros(size), self.lower, self.upper)
 
         self._matrix = None
-        if callable(problem.contribution):
+        if callable(problem.contribution) and not hasattr(problem.contribution, "shape"):
             if not callable(problem.jacobian):
                 raise ValueError("a callable contribution needs a jacobian")
             self.width = np.size(guarded_call("contribution", problem.contribution, self.origin))

@@ -51,7 +51,8 @@ class ColumnSplitProblem:
         y, loss = np.array(self.y, dtype=np.float64), LOSSES[self.loss]
         if X.ndim != 2 or y.shape != X.shape[:1]:
             raise ValueError(
-                f"X must have one row for each entry of y, but their shapes are {X.shape} and {y.shape}"
+                f"X must have one row for each entry of y, "
+                f"but their shapes are {X.shape} and {y.shape}"
             )
         if len(bad := np.flatnonzero(~np.isfinite(y))):
             raise ValueError(non_finite_message("y", y[bad[0]], f"row {bad[0]}"))

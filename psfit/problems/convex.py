@@ -1,5 +1,6 @@
 """An agent's CVXPY model, compiled once and solved for many proximal steps."""
 
+import contextlib
 import threading
 import warnings
 from collections.abc import Sequence
@@ -92,12 +93,18 @@ class ConvexModel:
 
         with _CVXPY, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Solution may be inaccurate")
-            try:
-                problem.solve(
-                    solver=cp.CLARABEL, tol_gap_abs=1e-11, tol_gap_rel=1e-11, tol_feas=1e-10
-                )
-            except cp.SolverError as error:
-                raise RuntimeError(f"CVXPY could not solve the agent's problem: {error}") from error
+            # Consensus needs more digits than the solver's default, but cannot always have them.
+            for digits in (1e-10, 1e-8, 1e-6):
+                with contextlib.suppress(cp.SolverError):
+                    problem.solve(
+                        solver=cp.CLARABEL,
+                        tol_gap_abs=digits / 10,
+                        tol_gap_rel=digits / 10,
+                        tol_feas=digits,
+                    )
+                    break
+            else:
+                raise RuntimeError("CVXPY could not solve the agent's problem; check its scaling")
         if "infeasible" in problem.status:
             raise InfeasibleError("the agent's own constraints cannot be met")
         if "unbounded" in problem.status:
@@ -123,5 +130,6 @@ def _require_convex(cost: Any, constraints: Sequence[Any], shared: Sequence[Any]
     for part in shared:
         if not isinstance(part, cp.Expression) or not part.is_affine():
             raise ValueError(
-                f"a shared variable or coupling must be an affine CVXPY expression, not {part!s:.200}"
+                f"a shared variable or coupling must be an affine CVXPY expression, "
+                f"not {part!s:.200}"
             )

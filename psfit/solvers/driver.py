@@ -89,8 +89,8 @@ class Driver:
         elif exhausted:
             result.status = Status.MAX_ITER
             result.warnings.append(
-                f"{type(exhausted).__name__} ran out of iterations (max_iter={exhausted.max_iter}), "
-                "so a better answer may have been missed. Raise its max_iter or tol."
+                f"{type(exhausted).__name__} ran out of iterations (max_iter={exhausted.max_iter}),"
+                " so a better answer may have been missed. Raise its max_iter or tol."
             )
         return result
 

@@ -136,8 +136,8 @@ class _Run:
         agent, tracker, driver = self._agent, self._tracker, self._driver
         at, counted = tracker.origin, ~self._allowed(frozenset())
         v, u, rho = at.x, np.zeros(len(at.x)), _FIRST_PENALTY * tracker.typical
-        support, met, late = frozenset[int](), False, False
-        for _ in driver.rounds(self._settings.max_iter, lambda: met or late):
+        support, met = frozenset[int](), False
+        for _ in range(self._settings.max_iter):
             at, fall = tracker.improve(
                 at, agent.lower, agent.upper, np.where(counted, rho, 0.0), v - u / rho
             )
@@ -152,9 +152,13 @@ class _Run:
             gap, length, n_late = self._network.sum(
                 np.array([(at.x - v) @ (at.x - v), v @ v, driver.expired()])
             )
-            met, late = gap <= _NEARLY_SPARSE**2 * (length or tracker.typical**-2), n_late > 0
-            driver.timed_out = late
+            met, driver.timed_out = (
+                gap <= _NEARLY_SPARSE**2 * (length or tracker.typical**-2),
+                n_late > 0,
+            )
             driver.record(at.objective, keep=False)
+            if met or n_late:
+                break
         self.solutions[support] = v
         return support, met
 

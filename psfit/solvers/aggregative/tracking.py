@@ -92,7 +92,7 @@ class Tracker:
             move *= min(1.0, reach / max(float(np.linalg.norm(move)), 1e-300))
             before, x = x, np.clip(x + move, lower, upper)
             own, earlier = agent.contribution(x), own
-            mixed = self._network.mix(np.concatenate([s + size * (own - earlier), y]))
+            mixed, _ = self._network.gossip(np.concatenate([s + size * (own - earlier), y]))
             s, earlier = mixed[:width], in_s
             in_x, in_s = agent.gradient(x, s)
             y = mixed[width:] + size * (in_s - earlier)

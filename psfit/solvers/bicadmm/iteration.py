@@ -79,6 +79,7 @@ class Iteration:
         # Rank 0's decisions ride on the next all-reduce: whether to stop, and the next penalties.
         self._decisions = np.array([0.0, rho_c, rho_b])
         self._stop = False
+        self._failure: Exception | None = None
 
     def run(self, proximal: Proximal, driver: Driver) -> Indices:
         """Iterate; return the positions of the groups that z's projection keeps. Collective."""
@@ -93,15 +94,24 @@ class Iteration:
                 self._stop = stop and self._comm.size == 1
                 if self._schedule.callback:
                     self._report(self._schedule.callback)
+        if not self._stop:  # no all-reduce has followed the last callback
+            with self._comm.agreed():
+                if self._failure:
+                    raise self._failure
         return self._sparsity.largest(self.state.z[self._lead :])
 
     def _report(self, callback: Callable[[State], None]) -> None:
-        with self._comm.agreed():
+        """Only some ranks may have a callback, so its error waits for the next all-reduce."""
+        try:
             callback(self.state)
+        except Exception as error:
+            if self._comm.size == 1:
+                raise
+            self._failure = error
 
     def _step(self, proximal: Proximal) -> dict[str, float]:
         """Advance the state and return its relative residuals; nothing if rank 0 said to stop."""
-        comm, old, failure = self._comm, self.state, None
+        comm, old, failure = self._comm, self.state, self._failure
         try:
             x = proximal(old.z - old.u, old.rho_c)
         except Exception as error:

@@ -26,6 +26,8 @@ from psfit.solvers.search.refit_swaps import Refit, RefitSwaps, Support
 _ROUGH, _FINE = 1e-5, 1e-8
 # A refit whose agents still differ by this much, relatively, found no point that suits them all.
 _APART = 1e-3
+# A refit runs in stages of this many iterations, and gives up once the agents get no closer.
+_STAGE, _STAGES = 25, 80
 
 
 def solve_smooth(
@@ -117,12 +119,19 @@ class ConvexRun:
         comm, model, sparsity = self._comm, self._model, self._sparsity
         chosen = sparsity.restrict(np.array(sorted(support), dtype=np.intp))
         unlimited = replace(chosen, k=len(chosen), n_forced=len(chosen))
-        schedule = Schedule(None, None, True, tol, 300 if tol == _ROUGH else 3000, None)
+        schedule = Schedule(None, None, True, tol, _STAGE, None)
         iteration = Iteration(unlimited, 0, self._curvature, schedule, comm)
         model.hold_at_zero(~np.isin(np.arange(model.size), chosen.columns))
         x, nothing = np.zeros(model.size), np.zeros(len(sparsity))
+        proximal, apart = _on_columns(model.proximal, chosen.columns, model.size), np.inf
         try:
-            iteration.run(_on_columns(model.proximal, chosen.columns, model.size), Driver())
+            for _ in range(_STAGES):
+                iteration.run(proximal, Driver())
+                apart, before = iteration.residuals["consensus"], apart
+                stuck = apart > max(_APART, 0.8 * before)
+                done, apart = comm.broadcast((iteration.converged or stuck, apart))
+                if done:
+                    break
         except InfeasibleError:
             # No gradient says which group would restore feasibility, so all are worth a try.
             return Refit(support, np.inf, nothing + 1, nothing)
@@ -130,7 +139,7 @@ class ConvexRun:
         with comm.agreed():
             own = np.append(model.slopes(), model.value())
         total = comm.sum(own)
-        objective = total[-1] if iteration.residuals["consensus"] <= _APART else np.inf
+        objective = total[-1] if apart <= _APART else np.inf
         pulls, sizes = (sparsity.lengths(vector[sparsity.columns]) for vector in (total[:-1], x))
         return Refit(support, float(objective), pulls, sizes, x)
 

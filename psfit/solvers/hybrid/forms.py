@@ -1,5 +1,6 @@
 """What the agents agree on: a shared decision, or the prices of coupling constraints."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -8,13 +9,16 @@ from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Floats
 from psfit.problems.consensus import ConsensusProblem
 from psfit.problems.coupled import CoupledProblem
-from psfit.problems.proximal import Proximal, SmoothProximal
+from psfit.problems.proximal import Proximal, SmoothProximal, curvature_of
 
 
 class Form(Protocol):
     """One agent's side of a consensus on a vector of length `size`."""
 
     size: int
+
+    def first_penalty(self, comm: Communicator) -> float:
+        """A penalty on the scale of the agents' curvature. Collective."""
 
     def step(self, pull: Floats, weight: float) -> Floats:
         """The agent's copy ``argmin g(x) + weight |x|^2 / 2 - pull'x``."""
@@ -23,7 +27,7 @@ class Form(Protocol):
         """The nearest vector that a fusion centre may hold."""
 
     def assess(self, comm: Communicator, x: Floats) -> tuple[float, float, bool]:
-        """The objective, the relative violation, and whether infeasibility is proven. Collective."""
+        """Objective, relative violation, and whether infeasibility is proven. Collective."""
 
     def answer(self, mean: Floats) -> tuple[Floats, Floats | None]:
         """The decision and the prices to report, given the mean of the centres."""
@@ -46,6 +50,13 @@ class Decision:
             self._proximal = problem.model.proximal
         self._apart = np.zeros(self.size)
 
+    def first_penalty(self, comm: Communicator) -> float:
+        return _mean_curvature(comm, self._proximal, self._value, self.size)
+
+    def _value(self, x: Floats) -> float:
+        problem = self._problem
+        return problem.evaluate(x)[0] if problem.smooth else problem.model.value()
+
     def step(self, pull: Floats, weight: float) -> Floats:
         return self._proximal(pull / weight, weight)
 
@@ -55,12 +66,7 @@ class Decision:
     def assess(self, comm: Communicator, x: Floats) -> tuple[float, float, bool]:
         problem = self._problem
 
-        def terms() -> Floats:
-            return np.append(
-                x, [x @ x, problem.evaluate(x)[0] if problem.smooth else problem.model.value()]
-            )
-
-        total = comm.sum_of(terms, self.size + 2)
+        total = comm.sum_of(lambda: np.append(x, [x @ x, self._value(x)]), self.size + 2)
         if problem.smooth:
             return float(total[-1]), 0.0, False
         # The agents' sets have no common point if directions that sum to zero all lead outwards.
@@ -92,6 +98,10 @@ class Prices:
         self._problem, self._share = problem, self._bound / comm.size
         self._used = self._excess = np.zeros(self.size)
 
+    def first_penalty(self, comm: Communicator) -> float:
+        model = self._problem.model
+        return 1 / _mean_curvature(comm, model.proximal, lambda _: model.value(), self.size)
+
     def step(self, pull: Floats, weight: float) -> Floats:
         self._used = self._problem.model.proximal(self._share - pull, 1 / weight)
         return (self._used - self._share + pull) / weight
@@ -113,6 +123,13 @@ class Prices:
 
     def answer(self, mean: Floats) -> tuple[Floats, Floats | None]:
         return np.ravel(self._problem.variable.value), mean
+
+
+def _mean_curvature(
+    comm: Communicator, proximal: Proximal, value: Callable[[Floats], float], size: int
+) -> float:
+    total = comm.sum_of(lambda: np.array([curvature_of(proximal, value, size)]), 1)[0]
+    return float(total / comm.size) or 1.0
 
 
 def _settled(square: float, change: float, scale: float) -> bool:

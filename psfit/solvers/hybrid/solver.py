@@ -22,7 +22,9 @@ _METHOD = "hybrid admm"
 # Residuals need a sum over the network, so they are taken only this often, ...
 _CHECK_EVERY = 5
 # ... and the penalty may change at this many checks, so that it ends up fixed.
-_CHANGES = 30
+_CHANGES = 40
+# The ratio of the residuals at which it changes.
+_IMBALANCE = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +40,9 @@ class HybridADMM:
         for all, and "path" one between each agent and the next.
     relaxation : float in (0, 1)
         0.5 is plain ADMM.
-    rho : float
-        The first penalty, unless there is a warm start. It adapts by itself.
+    rho : float, optional
+        The first penalty, unless there is a warm start. By default it follows the objectives'
+        curvature. It adapts by itself.
     tol : float
         Bound on the relative primal and dual residuals, and on the coupling's violation.
     max_iter : int
@@ -48,8 +51,8 @@ class HybridADMM:
 
     centres: Any = "star"
     relaxation: float = 0.8
-    rho: float = 1.0
-    tol: float = 1e-7
+    rho: float | None = None
+    tol: float = 1e-8
     max_iter: int = 5000
 
     def __post_init__(self) -> None:
@@ -60,7 +63,8 @@ class HybridADMM:
         require_number("relaxation", self.relaxation, positive=True)
         if self.relaxation >= 1:
             raise ValueError(f"relaxation must be below 1, not {self.relaxation!r}")
-        require_number("rho", self.rho, positive=True)
+        if self.rho is not None:
+            require_number("rho", self.rho, positive=True)
         require_number("tol", self.tol)
         require_integer("max_iter", self.max_iter, least=1)
 
@@ -80,7 +84,7 @@ class HybridADMM:
                 ((host, agent) for host, *agents in centres for agent in agents), comm.size
             )
             links = np.zeros((sum(comm.rank in centre for centre in centres), form.size))
-            state = driver.control.state or {"links": links, "rho": np.array(self.rho)}
+            state = driver.control.state or {"links": links, "rho": np.array(self.rho or 0.0)}
             if state["links"].shape != links.shape:
                 raise ValueError(
                     "warm_start comes from a problem of another size, or from other centres"
@@ -138,13 +142,15 @@ class _Run:
         # One row for each of this agent's centres: the link variable z, and the centre's y.
         self._z, self._rho = state["links"].copy(), float(state["rho"])
         self._y = self._earlier_y = np.zeros_like(self._z)
-        self._x = np.zeros(form.size)
+        self._x, self._unit = np.zeros(form.size), 1.0
         self._failure: Exception | None = None
 
     def run(self, driver: Driver) -> Result:
         settings, network = self._settings, self._network
+        self._unit = self._form.first_penalty(network)
+        self._rho = self._rho or self._unit
         objective, converged, late, changes = np.nan, False, False, 0
-        for index in driver.rounds(settings.max_iter, lambda: converged or late):
+        for index in range(settings.max_iter):
             self._step()
             if (index + 1) % _CHECK_EVERY and index + 1 < settings.max_iter:
                 continue
@@ -154,8 +160,11 @@ class _Run:
                 raise InfeasibleError("the agents' constraints cannot all be met together")
             driver.record(objective, primal=primal, dual=dual, violation=violation)
             converged = max(primal, dual, violation) <= settings.tol
-            if not converged and changes < _CHANGES and max(primal, dual) > 10 * min(primal, dual):
-                rho = self._rho * (3 if primal > dual else 1 / 3)
+            if converged or late:
+                break
+            imbalance = max(primal, settings.tol, 1e-12) / max(dual, violation, settings.tol, 1e-12)
+            if changes < _CHANGES and not 1 / _IMBALANCE < imbalance < _IMBALANCE:
+                rho = self._rho * float(np.clip(imbalance**0.5, 0.2, 5))
                 self._z += (rho - self._rho) * self._y  # z is rho y plus the multiplier
                 self._rho, changes = rho, changes + 1
         driver.timed_out = late and not converged
@@ -202,6 +211,7 @@ class _Run:
             return np.array([*(np.sum(part**2) for part in parts), driver.expired()])
 
         apart, moved, size, multiplier, late = np.sqrt(self._network.sum_of(squares, 5))
-        # Either scale can vanish, as when no coupling binds; the other then stands in.
-        primal = apart / max(size, 1e-2 * multiplier, 1e-300)
-        return float(primal), float(moved / max(multiplier, 1e-2 * size, 1e-300)), bool(late)
+        # Either y or the multipliers can vanish, so both residuals are relative to the larger,
+        # with the objectives' curvature to convert between them.
+        scale = max(size, multiplier * rho / self._unit, 1e-300)
+        return float(apart / scale), float(moved * rho / self._unit / scale), bool(late)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from psfit.solvers.driver import Driver
 from psfit.solvers.result import Result
 from psfit.solvers.search.oracle import Fit, Oracle
@@ -22,11 +20,10 @@ def finish(oracle: Oracle, driver: Driver, found: Fit, method: str, exhausted: A
         problem.n_samples,
         problem.passes(),
     )
-    # A classifier without a ridge has no optimum if it fits perfectly, or moves when polished.
-    growth = np.linalg.norm(fit.point.theta) - np.linalg.norm(found.point.theta)
-    if problem.may_separate() and (fit.objective <= 1e-8 * problem.null_objective or growth > 0.05):
+    perfect = fit.objective <= 1e-8 * problem.null_objective
+    if problem.may_separate() and (perfect or oracle.has_gone_flat(fit)):
         result.warnings.append(
-            "The chosen features separate the classes, so the coefficients have no finite "
-            "optimum and their size is arbitrary. Set l2 above 0."
+            "The chosen features separate the classes, at least in part, so some coefficients "
+            "have no finite optimum and their size is arbitrary. Set l2 above 0."
         )
     return result

@@ -178,6 +178,21 @@ class Oracle:
         point = self._moved(fit.point, fit.point.columns[used])
         return self._newton(fit.ids, point, 1e-22, 1e-28, max_steps=12)
 
+    def has_gone_flat(self, fit: Fit) -> bool:
+        """Whether the loss has lost nearly all of the null model's curvature in some direction."""
+        size = len(fit.point.theta)
+        if not 0 < len(fit.point.columns) < LARGEST_FACTOR:
+            return False
+        at_null, at_fit = (
+            self._team.sum("derivatives", point, True)[1 + size :].reshape(size, size)
+            for point in (self._moved(self.null.point, fit.point.columns), fit.point)
+        )
+        factor = Cholesky(at_null)
+        root = factor.inverse_root()
+        return bool(
+            np.linalg.eigvalsh(root @ at_fit[np.ix_(factor.kept, factor.kept)] @ root.T)[0] < 1e-8
+        )
+
     def _moved(self, point: Point, columns: Indices) -> Point:
         """`point` on other columns: shared ones keep their coefficients, and new ones get zero."""
         lead = self._lead

@@ -13,6 +13,8 @@ from psfit.solvers.search.perturbation import Effort, explore
 
 # A tableau over every column is k x p; beyond this many entries there are no swaps.
 _LARGEST_TABLEAU = 1 << 26
+# Counted work on further trades before a support is accepted; each trial costs messages.
+_PERSISTENCE = 1e7
 
 
 def can_swap(oracle: Oracle) -> bool:
@@ -34,7 +36,11 @@ def refine(
         return fit
     with driver.phase("swaps"):
         model = QuadraticModel(oracle, oracle.problem.sparsity, fit)
-        descent = (Descent if oracle.quadratic else ConfirmedDescent)(model, driver)
+        descent = (
+            Descent(model, driver)
+            if oracle.quadratic
+            else ConfirmedDescent(model, driver, _PERSISTENCE)
+        )
         best = descent.descend(descent.start(fit.ids))
         driver.record(best.objective)
     if effort:

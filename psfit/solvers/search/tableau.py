@@ -26,7 +26,11 @@ class Tableau:
         self.groups = {int(group) for group in groups}
         places = self.sparsity.entries(self.members())
         rows = model.rows(places)
-        factor = Cholesky(rows[:, places])
+        # Where the loss has gone flat, a diagonal entry is itself no more than rounding error.
+        alive = model.expansion.diagonal[places] > model.expansion.floor[places]
+        factor = Cholesky(
+            rows[:, places] if alive.all() else rows[:, places] * np.outer(alive, alive)
+        )
         self._redundant = set(np.delete(places, factor.kept).tolist())
         self.size = size = len(factor.kept)
         capacity, width = self.sparsity.widest_support, len(self.sparsity.columns)

@@ -78,6 +78,7 @@ class Tracking:
         self._disagreement, self._halvings, self._alarm = 0.0, 0, _BLOW_UP * scales.gradient
         # Steps for which this agent, and as far as it has heard every other, has been converged.
         self._calm, self._converged = 0, False
+        self._their_calm = dict.fromkeys(network.neighbours, 0)
         #: Whether this agent ran out of iterations, and any error from its objective.
         self.exhausted = False
         self.failure: Exception | None = None
@@ -122,14 +123,14 @@ class Tracking:
         step = damping / (self._scales.steepest + self._rho / size)
         moved = x - step * self._tracker + damping * _MOMENTUM * (x - self._before)
         own = np.concatenate([moved, self._tracker, [self._calm, self._halvings]])
-        weights, heard = self._network.gossip(own)
-        mixed = own + weights @ (heard - own)
+        mixed, heard = self._network.gossip(own)
         self._before, self.x, self._tracker = x, mixed[: len(x)], mixed[len(x) : -2]
-        if len(heard):
+        if heard:
             self._disagreement = float(np.linalg.norm(self.x - moved))
-            self._halvings = max(self._halvings, int(heard[:, -1].max()))
-        everyone_heard = len(heard) == len(self._network.neighbours)
-        self._calm = (int(heard[:, -2].min(initial=self._calm)) + everyone_heard) * self._converged
+        for neighbour, theirs in heard.items():
+            self._their_calm[neighbour] = int(theirs[-2])
+            self._halvings = max(self._halvings, int(theirs[-1]))
+        self._calm = (min([self._calm, *self._their_calm.values()]) + 1) * self._converged
 
     def _update_multiplier(self) -> dict[str, float]:
         lead, target = self._lead, self.x + self._u / self._rho

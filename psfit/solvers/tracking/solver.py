@@ -67,7 +67,8 @@ class TrackingAL(OnGraph):
             with comm.agreed():
                 if not problem.smooth:
                     raise ValueError(
-                        "TrackingAL needs value and gradient callables; BiCADMM solves CVXPY objectives"
+                        "TrackingAL needs value and gradient callables; "
+                        "BiCADMM solves CVXPY objectives"
                     )
             shard, outline = DifferenceShard.prepare(problem, comm)
         else:
