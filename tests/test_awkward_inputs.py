@@ -1,4 +1,4 @@
-"""Inputs that break tools of this kind, through both losses and both routes."""
+"""Inputs that break tools of this kind, through both losses and every solver."""
 
 from functools import partial
 
@@ -11,6 +11,11 @@ from sklearn.exceptions import ConvergenceWarning
 
 from psfit import SparseClassifier, SparseRegressor
 from tests.truth import assert_same_model, estimator, objective_on, problem
+
+
+@pytest.fixture(params=["auto", "bicadmm", "tracking"])
+def solver(request):
+    return request.param
 
 
 @pytest.fixture
@@ -284,7 +289,7 @@ def test_bad_labels(labels, message):
         *[(name, "other") for name in ("loss", "solver", "effort", "comm", "standardize")],
         *[(name, -1) for name in ("time_limit", "n_threads", "random_state")],
         *[("include", value) for value in ([12], ["name"], range(5), [True])],
-        ("feature_groups", [0, 1]),
+        *[("feature_groups", value) for value in ([0, 1], [np.nan] * 12, dict.fromkeys(range(12)))],
     ],
 )
 def test_bad_settings_are_refused_by_name(loss, data, name, value):

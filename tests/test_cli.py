@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 import psfit
 from psfit.cli import main
 from psfit.io import progress
+from psfit.solvers import TrackingAL
 from psfit.solvers.result import Step
 from tests import launching
 
@@ -61,6 +62,7 @@ def test_fit_prints_a_table_and_counts_dropped_rows(command, houses):
         ([], {}),
         (["--l2", 0.5, "--no-standardize"], {"l2": 0.5, "standardize": False}),
         (["--no-intercept", "--solver", "bicadmm"], {"fit_intercept": False, "solver": "bicadmm"}),
+        (["--solver", "tracking", "--graph", "path"], {"solver": TrackingAL(graph="path")}),
         (["--include", "noise", "--effort", "low"], {"include": ["noise"], "effort": "low"}),
         (
             ["--time-limit", 60, "--random-state", 3, "--n-threads", 1],

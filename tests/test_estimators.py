@@ -2,6 +2,7 @@
 
 import doctest
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from sklearn.utils.estimator_checks import (
     check_dataframe_column_names_consistency,
     parametrize_with_checks,
 )
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from psfit import SparseClassifier, SparseRegressor
 from psfit.estimators import regressor
@@ -105,9 +107,26 @@ def test_a_text_column_is_one_group_of_indicators(shop):
     dummies = pd.get_dummies(X[["size", "town"]], drop_first=True).to_numpy(float)
     expected = SparseRegressor(3).fit(dummies, y).predict(dummies)
     assert_allclose(model.predict(X[X.columns[::-1]]), expected)
-    assert_allclose(model.predict(np.column_stack([dummies, np.zeros((200, 3))])), expected)
+    with pytest.raises(ValueError, match="must be a data frame"):
+        model.predict(np.column_stack([dummies, np.zeros((200, 3))]))
     assert_allclose(pickle.loads(pickle.dumps(model)).predict(X.iloc[:1]), expected[:1])
     assert_allclose(SparseRegressor(2).fit(pa.table(X), y).coef_, model.coef_)
+
+
+def test_numeric_categories_match_whatever_their_type(shop):
+    X, y = shop
+    model = SparseRegressor(2, include="floor").fit(X, y)
+    for floor in (X["floor"].astype(int), X["floor"].astype(float).astype("category")):
+        assert_allclose(model.predict(X.assign(floor=floor)), model.predict(X))
+
+
+def test_concurrent_fits_leave_blas_as_they_found_it():
+    X, y = problem("squared")
+    with threadpool_limits(2):
+        before = threadpool_info()
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(lambda k: SparseRegressor(k).fit(X, y), [2, 3, 4] * 3))
+        assert threadpool_info() == before
 
 
 def test_include_takes_names(shop):
@@ -127,15 +146,17 @@ def test_trouble_with_text_columns(shop):
         assert_allclose(
             model.predict(X.assign(town="Lyonesse")), model.predict(X.assign(town="Avalon"))
         )
-    with pytest.raises(ValueError, match="'town' is numeric here"):
-        model.predict(X.assign(town=1))
+    with pytest.raises(ValueError, match="'size' is text here"):
+        model.predict(X.assign(size="big"))
+    with pytest.raises(ValueError, match=r"'name' has 200 different values.*identifier"):
+        model.fit(X.assign(name=X.index.astype(str)), y)
     with pytest.raises(ValueError, match="'town' is not in the data"):
         model.predict(X.drop(columns="town"))
     with pytest.raises(ValueError, match=r"missing value .* row 4, column 'town'"):
         model.fit(X.assign(town=X["town"].mask(X.index == 4)), y)
     with pytest.raises(ValueError, match="'day' of X holds datetime"):
         model.fit(X.assign(day=pd.Timestamp("2020-01-01")), y)
-    with pytest.raises(ValueError, match="'id' has 1500 different values"):
+    with pytest.raises(ValueError, match="'id' has over 1000 different values"):
         model.fit(pd.DataFrame({"id": [f"u{i}" for i in range(1500)]}), np.arange(1500))
 
 

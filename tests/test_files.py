@@ -77,6 +77,10 @@ def test_bad_files_are_refused_by_cause(written, content, message):
         psfit.read(written(content), target="y")
 
 
+def test_an_empty_line_of_a_single_column_is_a_missing_cell(written):
+    assert_array_equal(psfit.read(written("a\n1\n\n3\n"))[0]["a"], [1, np.nan, 3])
+
+
 def test_hitters_csv_equals_the_prepared_matrix(data_dir, dataset):
     X, y = psfit.read(data_dir / "hitters.csv", target="Salary")
     assert X.attrs["dropped_rows"] == 59

@@ -20,6 +20,7 @@ def scenario(name, ranks, *arguments):
         ("text_and_labels", 3),
         ("communicators", 3),
         ("errors", 3),
+        ("networks", 4),
     ],
 )
 def test_scenario(name, ranks):
@@ -39,6 +40,16 @@ def test_an_uncaught_error_ends_the_job_with_one_message(name, message):
     job = scenario(name, 3)
     assert job.returncode != 0
     assert job.stderr.count(message) == job.stderr.count("Traceback") == 1
+
+
+def test_a_rank_that_fails_before_mpi_starts_ends_the_job():
+    code = (
+        "import psfit; from psfit.comm.launch import launcher_rank; 1 / launcher_rank();"
+        "psfit.SparseRegressor(comm='world').fit([[1], [2]], [1, 2])"
+    )
+    job = run("-c", code, ranks=2, timeout=60)
+    assert job.returncode != 0
+    assert job.stderr.count("ZeroDivisionError") == 1
 
 
 def test_a_crash_on_one_rank_ends_the_command(tmp_path):

@@ -28,6 +28,8 @@ def run(args: Namespace) -> int:
     speaks = comm.rank == 0
     with comm.agreed():
         _settings(args, "squared")  # a bad option should not wait for a long read
+        if both := sorted({*args.include, args.sample_weight} & set(args.exclude)):
+            raise ValueError(f"column {both[0]!r} is in --exclude, so no other option can use it")
         if args.out and speaks:
             require_writable(args.out, sparing=[args.data])
 

@@ -1,6 +1,7 @@
 """What the launcher says about this process, and ending the whole job. Neither starts MPI."""
 
 import os
+import signal
 import sys
 import time
 from functools import cache
@@ -42,13 +43,17 @@ def is_shared(error: BaseException) -> bool:
     return hasattr(error, _SHARED)
 
 
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(0.2)  # the launcher drops output that it has not forwarded yet
+
+
 def abort_job(code: int) -> None:
     """End every rank. Does nothing if MPI is not running or this rank is alone."""
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        time.sleep(0.2)  # the launcher drops output that it has not forwarded yet
+        _flush()
         mpi.COMM_WORLD.Abort(code)
 
 
@@ -62,5 +67,10 @@ def abort_job_on_uncaught_error() -> None:
             time.sleep(3)  # rank 0 reports and aborts first, unless it has caught the error
         report(kind, error, trace)
         abort_job(1)
+        if launcher_size() > 1 and "mpi4py.MPI" not in sys.modules:
+            # The others may wait in MPI's start-up, which a launcher ends only after a signal.
+            _flush()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
 
     sys.excepthook = hook

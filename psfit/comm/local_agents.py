@@ -10,7 +10,6 @@ import numpy as np
 
 from psfit.comm.base import Communicator, Links
 from psfit.comm.launch import is_shared
-from psfit.kernels import threads
 from psfit.kernels.arrays import Floats
 
 T = TypeVar("T")
@@ -38,14 +37,13 @@ def run_agents(n_agents: int, agent: Callable[[Any], T]) -> list[T]:
             post.leave(rank)
 
     workers = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in range(n_agents)]
-    with threads.limit(1):  # so that the agents' own limits on BLAS unwind in any order
+    for worker in workers:
+        worker.start()
+    try:
         for worker in workers:
-            worker.start()
-        try:
-            for worker in workers:
-                worker.join()
-        finally:
-            post.interrupted = True
+            worker.join()
+    finally:
+        post.interrupted = True
     if errors:
         cause = min(
             errors, key=lambda error: (isinstance(error, _AgentLeftError), is_shared(error))

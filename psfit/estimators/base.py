@@ -1,5 +1,6 @@
 """What the estimators share: validation, the fit, and the linear predictor."""
 
+import copy
 import warnings
 from dataclasses import fields
 from typing import Any, ClassVar, Self
@@ -7,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from psfit.comm.mpi import connect
 from psfit.estimators.settings import Settings
@@ -158,13 +159,7 @@ class SparseLinearModel(BaseEstimator):
             for message in encoding.unseen(table, used):
                 warnings.warn(message, UserWarning, stacklevel=3)
         elif encoding.levels:
-            X = check_array(X, **_MATRIX)
-            if X.shape[1] != len(coef):
-                raise ValueError(
-                    f"X must be a data frame, or have a column "
-                    f"for each of the {len(coef)} coefficients"
-                )
-            chosen = X[:, used]
+            raise ValueError("X must be a data frame, since the model was fitted on text columns")
         else:
             chosen = validate_data(self, X if frame is None else frame, reset=False, **_MATRIX)[
                 :, used
@@ -195,3 +190,14 @@ class SparseLinearModel(BaseEstimator):
     def __getstate__(self) -> dict[str, Any]:
         """A pickle may be opened without MPI, so it drops the communicator."""
         return {**super().__getstate__(), "comm": None}
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__ = dict(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Unlike a pickle, a copy shares the communicator: it would otherwise fit one shard."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__dict__ = copy.deepcopy({**vars(self), "comm": None}, memo) | {"comm": self.comm}
+        return twin

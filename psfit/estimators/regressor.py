@@ -33,8 +33,9 @@ class SparseRegressor(RegressorMixin, SparseLinearModel):
         indicators of a text column are always in one group.
     include : list of int or str, optional
         Columns, by position or name, that are always in the model. They count towards k.
-    solver : "auto", "bicadmm" or `psfit.solvers.BiCADMM`, default "auto"
-        "auto" takes the cheapest route; "bicadmm" always iterates by consensus.
+    solver : "auto", "bicadmm", "tracking", `BiCADMM` or `TrackingAL`, default "auto"
+        "auto" takes the cheapest route; "bicadmm" always iterates by consensus; "tracking" talks
+        to neighbours on a ring only.
     effort : "low", "normal" or "high", default "normal"
         How long the search for a better subset goes on. It is counted in work and not in seconds,
         so results repeat.

@@ -125,5 +125,6 @@ def _plain(value: Any) -> Any:
 
 
 def _as_list(values: Any) -> list[Any]:
+    values = sorted(values, key=str) if isinstance(values, set | frozenset) else values
     several = np.iterable(values) and not isinstance(values, str)
     return [_plain(value) for value in (values if several else [values])]

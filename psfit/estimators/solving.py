@@ -89,7 +89,8 @@ def _solver_for(problem: Any, solver: Any) -> Any:
     able = next((solvers for kind, solvers in _ABLE.items() if isinstance(problem, kind)), None)
     if able is None:
         raise TypeError(
-            f"problem must be one of {', '.join(kind.__name__ for kind in _ABLE)}, not {problem!r:.60}"
+            f"problem must be one of {', '.join(kind.__name__ for kind in _ABLE)}, "
+            f"not {problem!r:.60}"
         )
     if isinstance(solver, str):
         require_choice("solver", solver, SOLVERS)

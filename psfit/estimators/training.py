@@ -56,6 +56,9 @@ def train(
         y = y if loss.classifies else finite_numbers("y", y)
         stored, seed = settings.stored(), settings.seed()
     names = list(data.X.columns) if is_table else data.names
+    if comm.sum(np.array([float(names is None and not n_rows)]))[0]:  # no rows, and so no frame
+        known = [other for other in comm.collect(names) if other and len(other) == n_inputs]
+        names = known[0] if known and names is None and not n_rows else names
     comm.require_same(
         {"the number of columns": n_inputs, "the list of column names": names, **stored}
     )

@@ -19,7 +19,6 @@ from psfit.kernels.arrays import Floats, Mask
 MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"})
 # A column in which at least this share of the cells are numbers is numeric, with bad cells.
 _MOSTLY_NUMBERS = 0.9
-_PARSE = pv.ParseOptions(newlines_in_values=True)
 # A block must hold a whole row, and rows can have a great many columns.
 _READ = pv.ReadOptions(block_size=1 << 23, use_threads=False)
 
@@ -94,7 +93,7 @@ def _header(path: str) -> dict[str, str]:
         raise FileNotFoundError(f"{path}: no such file")
     if not os.path.isfile(path):
         raise ValueError(f"{path} is not a regular file")
-    with pv.open_csv(path, _READ, _PARSE) as reader:
+    with pv.open_csv(path, _READ, pv.ParseOptions(newlines_in_values=True)) as reader:
         names = reader.schema.names
     if len(names) == 1 and any(mark in names[0] for mark in ";\t|"):
         raise ValueError(f"{path} does not separate its columns with commas")
@@ -104,7 +103,7 @@ def _header(path: str) -> dict[str, str]:
     return {name.strip(): name for name in names}
 
 
-def _batches(path: str, names: list[str]) -> Iterator[Any]:
+def _batches(path: str, names: list[str], n_columns: int) -> Iterator[Any]:
     # Read as text: a type guessed from one block of the file may not suit the next.
     convert = pv.ConvertOptions(
         column_types=dict.fromkeys(names, pa.string()),
@@ -112,7 +111,9 @@ def _batches(path: str, names: list[str]) -> Iterator[Any]:
         null_values=sorted(MISSING),
         strings_can_be_null=True,
     )
-    with pv.open_csv(path, _READ, _PARSE, convert) as reader:
+    # With a single column, an empty line is a missing cell.
+    parse = pv.ParseOptions(newlines_in_values=True, ignore_empty_lines=n_columns > 1)
+    with pv.open_csv(path, _READ, parse, convert) as reader:
         yield from reader
 
 
@@ -123,10 +124,10 @@ def _own_rows(
     spelled = [header[name] for name in names] or list(header.values())[:1]
     start, stop = 0, np.iinfo(np.int64).max
     if comm.size > 1:
-        total = sum(batch.num_rows for batch in _batches(path, spelled[:1]))
+        total = sum(batch.num_rows for batch in _batches(path, spelled[:1], len(header)))
         start, stop = (total * rank // comm.size for rank in (comm.rank, comm.rank + 1))
     own, seen = [], 0
-    for batch in _batches(path, spelled):
+    for batch in _batches(path, spelled, len(header)):
         first, last = max(start - seen, 0), min(stop - seen, batch.num_rows)
         if first < last:
             own.append(batch.slice(first, last - first))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,6 +12,20 @@ from psfit.io.table import Table, Text
 from psfit.kernels.arrays import Floats, Indices, Mask
 
 MOST_LEVELS = 1000
+# Above this many levels, a column with one for every other row would only memorise the target.
+_FEW_LEVELS = 20
+
+K = TypeVar("K")
+
+
+def agreed_levels(texts: Mapping[K, Text], comm: Communicator) -> dict[K, list[str]]:
+    """All ranks' sorted levels, cut off above the limit so that no identifier travels whole."""
+    found: dict[K, set[str]] = {}
+    own = {key: sorted(column.present())[: MOST_LEVELS + 1] for key, column in texts.items()}
+    for others in comm.collect(own):
+        for key, levels in others.items():
+            found.setdefault(key, set()).update(levels)
+    return {key: sorted(levels) for key, levels in found.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,26 +43,22 @@ class Encoding:
 
         A rank whose columns are all numbers, or that has no rows, may come without a table.
         """
-        texts = {
-            index: column[counted].present()
-            for index, column in enumerate(table.columns.values() if table else ())
-            if isinstance(column, Text) and len(counted)
-        }
-        found: dict[int, set[str]] = {}
-        for others in comm.collect(texts):
-            for index, present in others.items():
-                found.setdefault(index, set()).update(present)
+        columns = enumerate(table.columns.values() if table and len(counted) else ())
+        texts = {index: column[counted] for index, column in columns if isinstance(column, Text)}
+        levels = agreed_levels(texts, comm)
+        n_rows = comm.sum(np.array([float(counted.sum())]))[0]
         with comm.agreed():
-            for index, present in found.items():
+            for index, found in levels.items():
                 name = self.name_of(index)
                 if len(counted) and index not in texts:
                     raise ValueError(f"column {name!r} is numeric here, but text on another rank")
-                if len(present) > MOST_LEVELS:
+                if len(found) > min(MOST_LEVELS, max(_FEW_LEVELS, n_rows / 2)):
+                    count = f"over {MOST_LEVELS}" if len(found) > MOST_LEVELS else len(found)
                     raise ValueError(
-                        f"text column {name!r} has {len(present)} different values, above "
-                        f"the limit of {MOST_LEVELS}. If it is an identifier, exclude it"
+                        f"text column {name!r} has {count} different values in {n_rows:.0f} rows. "
+                        "If it is an identifier, exclude it; if it holds numbers, convert it"
                     )
-        return replace(self, levels={index: sorted(found[index]) for index in sorted(found)})
+        return replace(self, levels=dict(sorted(levels.items())))
 
     @cached_property
     def sources(self) -> Indices:
@@ -92,8 +103,7 @@ class Encoding:
         for source in sorted(self.levels.keys() & set(self.sources[columns].tolist())):
             assert self.names is not None
             name, levels = self.names[source], self.levels[source]
-            column = table.columns[name]
-            if isinstance(column, Text) and (new := sorted(column.present() - set(levels))):
+            if new := sorted(Text.of(table.columns[name]).present() - set(levels)):
                 messages.append(
                     f"column {name!r} has levels that the fit did not see "
                     f"({', '.join(map(repr, new[:5]))}{', ...' if len(new) > 5 else ''}); "
@@ -106,7 +116,8 @@ class Encoding:
         assert self.names is not None
         name = self.names[source]
         column = table.column(name)
-        if isinstance(column, Text) != (source in self.levels):
-            kinds = ("text", "numeric") if isinstance(column, Text) else ("numeric", "text")
-            raise ValueError(f"column {name!r} is {kinds[0]} here, but was {kinds[1]} in the fit")
-        return column.recoded(self.levels[source]) if isinstance(column, Text) else column
+        if source in self.levels:
+            return Text.of(column).recoded(self.levels[source])
+        if isinstance(column, Text):
+            raise ValueError(f"column {name!r} is text here, but was numeric in the fit")
+        return column

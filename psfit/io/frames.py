@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from psfit.comm.mpi import connect
-from psfit.io.table import Column, Table, Text
+from psfit.io.encoding import MOST_LEVELS, agreed_levels
+from psfit.io.table import Column, Table, Text, level_name
 
 
 def read(
@@ -40,7 +41,8 @@ def read(
     -------
     X : DataFrame
         The raw columns, indexed by position in the file. Text columns are categorical, with the
-        same categories on every rank; the estimators take them as they are.
+        same categories on every rank if there are at most 1,000; the estimators take them as
+        they are.
     y : Series or None
     """
     from psfit.io.csv_reader import read_csv
@@ -50,9 +52,9 @@ def read(
     share = read_csv(path, ranks, target=target, exclude=exclude, text=text)
     columns: dict[str, Any] = dict(share.table.columns)
     texts = {name: column for name, column in columns.items() if isinstance(column, Text)}
-    everywhere = ranks.collect({name: column.present() for name, column in texts.items()})
-    for name, column in texts.items():
-        levels = sorted(set().union(*(present[name] for present in everywhere)))
+    for name, agreed in agreed_levels(texts, ranks).items():
+        column = texts[name]
+        levels = agreed if len(agreed) <= MOST_LEVELS else sorted(column.present())
         columns[name] = pd.Categorical.from_codes(column.recoded(levels), levels)
     X = pd.DataFrame(columns, index=share.table.rows - 1)
     X.attrs["dropped_rows"] = share.dropped
@@ -90,4 +92,4 @@ def _column(name: str, series: pd.Series) -> Column:
     if kind not in ("string", "categorical"):
         raise ValueError(f"column {name!r} of X holds {kind} values; make it numbers or strings")
     codes, levels = pd.factorize(series)
-    return Text(codes, [str(level) for level in levels])
+    return Text(codes, [level_name(level) for level in levels])

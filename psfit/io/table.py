@@ -9,12 +9,25 @@ import numpy as np
 from psfit.kernels.arrays import Floats, Indices, Mask
 
 
+def level_name(value: object) -> str:
+    """A category as text, so that 1 and 1.0 are the same level."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
 @dataclass(frozen=True, eq=False)
 class Text:
     """Cell i is ``levels[codes[i]]``, or missing where the code is -1."""
 
     codes: Indices
     levels: list[str]
+
+    @classmethod
+    def of(cls, column: "Column") -> "Text":
+        """A column as text. Numbers, none of them missing, become levels."""
+        if isinstance(column, Text):
+            return column
+        numbers, codes = np.unique(column, return_inverse=True)
+        return cls(codes, [level_name(number) for number in numbers.tolist()])
 
     def __getitem__(self, rows: Mask) -> "Text":
         return Text(self.codes[rows], self.levels)

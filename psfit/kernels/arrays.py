@@ -1,5 +1,7 @@
 """Array types and the tolerances that decide ties and rank."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,3 +14,8 @@ Mask = NDArray[np.bool_]
 TIE = 1e-9
 # A column is dependent once the others leave less than this share of its squared length.
 DEPENDENT = 1e-11
+
+
+def lies_by_columns(X: NDArray[Any]) -> bool:
+    """Whether a matrix's columns, and not its rows, are the runs in memory."""
+    return abs(X.strides[0]) < abs(X.strides[1])

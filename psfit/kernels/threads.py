@@ -7,6 +7,7 @@ so with many short calls a threaded BLAS is slower than a serial one.
 """
 
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -39,9 +40,46 @@ def blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
+class _BlasLimit:
+    """BLAS has one limit for the whole process: the first fit in saves it, the last restores it."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._saved: list[int] = []
+
+    def outside(self) -> list[int]:
+        """Each library's threads, as they are outside any fit."""
+        with self._lock:
+            return (
+                self._saved if self._users else [lib.num_threads for lib in blas().lib_controllers]
+            )
+
+    @contextmanager
+    def at(self, count: int) -> Iterator[None]:
+        libraries = blas().lib_controllers
+        with self._lock:
+            if not self._users:
+                self._saved = [library.num_threads for library in libraries]
+            self._users += 1
+            for library in libraries:
+                library.set_num_threads(count)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                for library, saved in zip(
+                    () if self._users else libraries, self._saved, strict=False
+                ):
+                    library.set_num_threads(saved)
+
+
+_blas_limit = _BlasLimit()
+
+
 def default_count(share: int) -> int:
     """`share` threads, or fewer if the environment or joblib has limited BLAS."""
-    return min([share, *(library.num_threads for library in blas().lib_controllers)])
+    return min([share, *_blas_limit.outside()])
 
 
 @contextmanager
@@ -49,7 +87,7 @@ def limit(count: int, *, long_products: bool = False) -> Iterator[None]:
     """Use `count` threads. They go to BLAS as well if its calls will be `long_products`."""
     tokens = _count.set(count), _blas_is_threaded.set(long_products)
     try:
-        with blas().limit(limits=count if long_products else 1):
+        with _blas_limit.at(count if long_products else 1):
             yield
     finally:
         _count.reset(tokens[0])

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from psfit import kernels
 from psfit.kernels import threads
-from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.arrays import Floats, Indices, lies_by_columns
 from psfit.problems.design import Reads
 from psfit.problems.scratch import Scratch
 
@@ -205,8 +205,7 @@ class DenseDesign:
     def _block(self, rows: slice, scale: Floats | None = None) -> Floats:
         """``scale[rows, None] * Z[rows]``, laid out like X."""
         scale = np.ones(rows.stop - rows.start) if scale is None else scale[rows]
-        by_columns = abs(self.X.strides[0]) < abs(self.X.strides[1])
-        block = np.empty((len(scale), self.shape[1]), order="F" if by_columns else "C")
+        block = np.empty((len(scale), self.shape[1]), order="F" if lies_by_columns(self.X) else "C")
         kernels.gather(self.X, rows.start, self.columns, self.centre, self.factor, scale, block)
         return block
 

@@ -26,7 +26,7 @@ class Cholesky:
         if failed or not (self._lower.diagonal() ** 2 > 1e4 * DEPENDENT * diagonal).all():
             # Pivot on the unit-diagonal form, tilted so that the lowest of equal columns wins.
             tilt = 1 - 1e-4 * self.kept / self.size
-            scale = np.where(diagonal > 0, tilt / np.sqrt(np.maximum(diagonal, 1e-300)), 0.0)
+            scale = np.where(diagonal > 1e-200, tilt / np.sqrt(np.maximum(diagonal, 1e-300)), 0.0)
             scaled = matrix * scale * scale[:, None]
             lower, order, rank, _ = lapack.dpstrf(scaled, tol=DEPENDENT, lower=True)
             self.kept = order[:rank].astype(np.intp) - 1

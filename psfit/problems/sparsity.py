@@ -1,6 +1,6 @@
 """The sparsity set: at most k groups of columns, some of them forced."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -108,9 +108,15 @@ class Sparsity:
 
 def group_numbers(name: str, labels: Any, size: int) -> Indices:
     """An integer for each of `size` labels of any kind, equal where they are."""
+    if isinstance(labels, Mapping | Set):
+        raise ValueError(
+            f"{name} must be a sequence with a label for each column, not a {type(labels).__name__}"
+        )
     labels = list(labels) if np.iterable(labels) and not isinstance(labels, str) else [labels]
     if len(labels) != size or not all(isinstance(label, Hashable) for label in labels):
         raise ValueError(f"{name} must have one label for each of the {size} columns")
+    if any(label != label for label in labels):
+        raise ValueError(f"{name} contains NaN; give each column a label")
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(label, len(numbers)) for label in labels], dtype=np.intp)
 

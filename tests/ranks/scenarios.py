@@ -1,5 +1,6 @@
 """``python -m tests.ranks.scenarios NAME``: assertions that every rank makes."""
 
+import copy
 import os
 import pickle
 import sys
@@ -18,7 +19,7 @@ from psfit.comm.mpi import MPICommunicator
 from psfit.kernels import threads
 from psfit.problems.dense import DenseDesign
 from psfit.problems.synthetic import planted
-from psfit.solvers import BiCADMM
+from psfit.solvers import BiCADMM, TrackingAL
 from tests.truth import assert_same_model, estimator, problem
 
 WORLD = MPI.COMM_WORLD
@@ -175,13 +176,15 @@ def text_and_labels():
         assert_same_model(model, alone)
         assert list(model.coef_names_) == ["x", "town=b", "town=c"]
         assert list(model.classes_) == ["no", "yes"]
+    own = (X, y) if RANK else (np.empty((0, 2)), [])
+    assert psfit.SparseClassifier(2, include={"x", "town"}, comm=WORLD).fit(*own).support_.all()
 
 
 def communicators():
     half = WORLD.Split(RANK % 2)
     X, y = problem("squared", seed=RANK % 2)
     model = psfit.SparseRegressor(3, comm=half)
-    assert clone(model).comm is half
+    assert clone(model).comm is copy.copy(model).comm is copy.deepcopy(model).comm is half
     model.fit(X[half.rank :: half.size], y[half.rank :: half.size])
     assert_same_model(model, psfit.SparseRegressor(3).fit(X, y))
     assert pickle.loads(pickle.dumps(model)).comm is None
@@ -237,7 +240,45 @@ def errors():
             if culprit == RANK:
                 patch.setattr(target, fail)
             refused(ZeroDivisionError, f"^rank {culprit}: unexpected", solver=solver)
-    assert_identical_on_all_ranks(psfit.SparseClassifier(3, comm=WORLD).fit(X, y))
+    refused(
+        ZeroDivisionError, "^rank 1: unexpected", solver=BiCADMM(callback=fail if odd else None)
+    )
+    logged = BiCADMM(callback=[].append if odd else None)
+    assert_identical_on_all_ranks(psfit.SparseClassifier(3, solver=logged, comm=WORLD).fit(X, y))
+
+
+class NeighboursOnly:
+    """The world, refusing every global call once a neighbourhood has been made."""
+
+    def __init__(self):
+        self.neighbours = None
+
+    def Create_dist_graph_adjacent(self, sources, destinations, **options):
+        self.neighbours = sources
+        return WORLD.Create_dist_graph_adjacent(sources, destinations, **options)
+
+    def __getattr__(self, name):
+        assert self.neighbours is None, f"{name} after set-up"
+        return getattr(WORLD, name)
+
+
+def networks():
+    for loss, drop_rate in zip(LOSSES, (0, 0.3), strict=True):
+        X, y = problem(loss, n=400, p=20)
+        comm, rows = NeighboursOnly(), uneven(400, empty=2)
+        model = estimator(loss, 4, solver=TrackingAL(drop_rate=drop_rate), comm=comm)
+        assert_same_model(model.fit(X[rows], y[rows]), estimator(loss, 4).fit(X, y))
+        assert comm.neighbours == sorted({(RANK - 1) % SIZE, (RANK + 1) % SIZE})
+
+    def gradient(x):
+        return (x - [1, 2]) * (np.nan if RANK == 2 and x[1] > 1 else 1)
+
+    task = psfit.ConsensusProblem(
+        k=1, n_variables=2, value=lambda x: x @ (x / 2 - [1, 2]), gradient=gradient
+    )
+    for solver in ("tracking", "bicadmm"):
+        with pytest.raises(ValueError, match="rank 2: the problem's gradient returned NaN"):
+            psfit.solve(task, solver, comm=WORLD)
 
 
 def uncaught_on_one_rank():

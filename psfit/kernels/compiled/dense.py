@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psfit.kernels import threads
-from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.arrays import Floats, Indices, lies_by_columns
 from psfit.kernels.compiled.jit import jit
 
 
@@ -17,14 +17,10 @@ def _read_only(X: NDArray[Any]) -> NDArray[Any]:
     return view
 
 
-def _lies_by_columns(X: NDArray[Any]) -> bool:
-    return abs(X.strides[0]) < abs(X.strides[1])
-
-
 def dense_moments(X: NDArray[Any], shift: Floats, weights: Floats, values: Floats) -> Floats:
     X = _read_only(X)
     n, p = X.shape
-    if _lies_by_columns(X):
+    if lies_by_columns(X):
         parts = threads.split(
             lambda a, z: _moments_by_columns(X.T[a:z], shift[a:z], weights, values), p, X.size
         )
@@ -88,9 +84,9 @@ def gather(
     out: Floats,
 ) -> None:
     X = _read_only(X)
-    if _lies_by_columns(X):
+    if lies_by_columns(X):
         kernel, source, target = _gather_columns, X.T, out.T
-    elif _lies_by_columns(out):
+    elif lies_by_columns(out):
         kernel, source, target = _gather_rows_to_columns, X, out.T
     else:
         kernel, source, target = _gather_rows, X, out
