@@ -27,7 +27,7 @@ class LocalObjective:
     def __post_init__(self) -> None:
         self.size = self.n_intercepts + self.design.shape[1]
 
-    def restrict(self, columns: Indices, keep_as: str) -> "LocalObjective":
+    def restrict(self, columns: Indices, keep_as: str | None) -> "LocalObjective":
         """The objective with every other coefficient held at zero; see `Design.select`."""
         return replace(self, design=self.design.select(columns, keep_as))
 

@@ -53,7 +53,7 @@ class Descent:
 
     def descend(self, tableau: Tableau) -> Tableau:
         """Fill the support, and make the best trade until none helps."""
-        tableau = self.grow(tableau)
+        tableau = self.grow(self._without_idle(tableau))
         visited = set()  # rounding in a near-singular tableau could otherwise cycle
         while (key := frozenset(tableau.groups)) not in self._optima and key not in visited:
             if self.driver.expired():
@@ -99,6 +99,13 @@ class Descent:
             return tableau
         trial = self.start(trial.groups, trial)
         return trial if trial.objective <= tableau.objective + 2 * len(before) * slack else tableau
+
+    def _without_idle(self, tableau: Tableau) -> Tableau:
+        """Free the places of members that are redundant from the start; no trade would."""
+        if not (idle := tableau.idle()):
+            return tableau
+        lean = self.start(tableau.groups - set(idle), tableau)
+        return tableau if self.oracle.better(tableau.objective, lean.objective) else lean
 
     def _batch(self, room: int) -> int:
         """How many groups to add before settling."""

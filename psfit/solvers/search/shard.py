@@ -56,7 +56,11 @@ class Shard:
         if self._support is None or self._support[0] != key:
             self._support = None
             source, places = self._source(columns)
-            self._support = key, source.restrict(places, "support")
+            # A quadratic loss reads a support once or twice, too seldom to pay for a copy.
+            self._support = (
+                key,
+                source.restrict(places, None if source.loss.quadratic else "support"),
+            )
         return self._support[1]
 
     def derivatives(self, point: Point, with_hessian: bool) -> Floats:

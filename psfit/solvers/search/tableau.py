@@ -64,6 +64,14 @@ class Tableau:
         """The members that are not forced, ascending."""
         return sorted(self.groups)[self.sparsity.n_forced :]
 
+    def idle(self) -> list[int]:
+        """The removable members all of whose columns are redundant."""
+        if not self._redundant:
+            return []
+        return [
+            group for group in self.removable() if self._redundant.issuperset(self._places(group))
+        ]
+
     def copy(self) -> "Tableau":
         """An independent copy on the same model."""
         twin = copy.copy(self)
