@@ -153,3 +153,15 @@ def test_limits_and_refusals():
         run_agents(
             2, lambda comm: solve(ColumnSplitProblem(np.eye(3), [0, 1, comm.rank], 1), comm=comm)
         )
+
+
+def test_functions_are_called_within_the_bounds_only():
+    task = AggregativeProblem(
+        k=2,
+        n_variables=2,
+        cost=lambda x, s: np.sum(x**2.5) + (s[0] - 3.25) ** 2,
+        gradient=lambda x, s: (2.5 * x**1.5, 2 * (s - 3.25)),
+        contribution=np.ones((1, 2)),
+        bounds=(0, 5),
+    )
+    assert_allclose(solve(task).x, 1, atol=1e-4)

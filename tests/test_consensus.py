@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import minimize
+from scipy.special import huber
 from sklearn.exceptions import ConvergenceWarning
 
 from psfit import ConsensusProblem, run_agents, solve
@@ -208,3 +209,46 @@ def test_solvers_refuse_what_they_cannot_solve():
             solve(task, solver)
     with pytest.raises(TypeError, match="problem must be one of"):
         solve("task")
+
+
+@pytest.mark.parametrize("solver", ["bicadmm", "tracking"])
+@pytest.mark.parametrize("kind", ["flat at zero", "far steeper than at zero"])
+def test_objectives_whose_curvature_at_zero_misleads(solver, kind):
+    def part(rank):
+        rng = np.random.default_rng(rank)
+        A = np.column_stack([np.ones(30), rng.normal(size=(30, 7))])
+        if kind == "flat at zero":
+            b = 300 * (A[:, 0] - 2 * A[:, 5]) + rng.normal(size=30)
+            return {
+                "value": lambda x: huber(1, A @ x - b).sum(),
+                "gradient": lambda x: A.T @ (A @ x - b).clip(-1, 1),
+            }
+        y = rng.poisson(50 * np.exp(0.3 * A[:, 5]))
+        quiet = np.errstate(all="ignore")
+        return {
+            "value": quiet(lambda x: np.sum(np.exp(A @ x) - y * (A @ x))),
+            "gradient": quiet(lambda x: A.T @ (np.exp(A @ x) - y)),
+        }
+
+    result = run_agents(
+        N, lambda c: solve(ConsensusProblem(k=2, n_variables=8, **part(c.rank)), solver, comm=c)
+    )[0]
+    assert_allclose(
+        result.x[[0, 5]], [300, -600] if kind == "flat at zero" else [np.log(50), 0.3], rtol=0.1
+    )
+
+
+def test_no_nonzeros_and_no_minimum():
+    x = cp.Variable(3)
+    for task in (
+        robust(0),
+        {"variable": x, "objective": cp.sum_squares(x - 1), "constraints": x >= 0},
+    ):
+        result = solve(ConsensusProblem(k=0, **task))
+        assert (result.status, result.x.any()) == ("converged", False)
+    slope = np.array([1.0, 2.0])
+    with pytest.warns(ConvergenceWarning, match="no minimum"):
+        solve(
+            ConsensusProblem(k=2, n_variables=2, value=slope.dot, gradient=lambda x: slope),
+            "tracking",
+        )

@@ -191,3 +191,24 @@ def test_limits():
     assert solve(task, time_limit=1e-9).status == "time_limit"
     with pytest.warns(ConvergenceWarning, match="HybridADMM ran out"):
         assert solve(task, HybridADMM(max_iter=3)).status == "max_iter"
+
+
+@pytest.mark.parametrize("loose", [1e9, np.inf])
+def test_a_loose_row_and_a_variable_that_threads_share(loose):
+    w = cp.Variable(2)
+
+    def agent(comm):
+        task = CoupledProblem(
+            variable=w, objective=cp.sum_squares(w - comm.rank - 1), inequality=w, limit=[3, loose]
+        )
+        return solve(task, comm=comm).x
+
+    assert_allclose(run_agents(3, agent), [[0, 1], [1, 2], [2, 3]], atol=1e-6)
+
+
+def test_an_answer_of_zero_and_a_bound_without_its_term():
+    w = cp.Variable(2)
+    model = {"variable": w, "objective": cp.sum_squares(w - 1), "equality": w}
+    assert_allclose(solve(CoupledProblem(**model), HybridADMM(max_iter=300)).x, 0, atol=1e-7)
+    with pytest.raises(ValueError, match="limit has no term"):
+        solve(CoupledProblem(**model, limit=3))

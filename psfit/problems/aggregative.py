@@ -16,7 +16,8 @@ from psfit.problems.sparsity import Sparsity, checked_sparsity
 class AggregativeProblem:
     """Minimise ``sum_i cost_i(x_i, s)``, where ``s = sum_i contribution_i(x_i)``, with sparse x.
 
-    Each agent builds its own, and owns its x. The total cost must be smooth and convex.
+    Each agent builds its own, and owns its x. The total cost must be smooth and convex, and
+    defined for every s, since the agents only have estimates of it.
 
     Parameters
     ----------
@@ -104,12 +105,12 @@ class Agent:
             return checked_call("contribution", self.problem.contribution, (self.width,), x)
         return checked_array("contribution", self._matrix @ x, (self.width,))
 
-    def pull_back(self, x: Floats, slope: Floats) -> Floats:
-        """The gradient in x that a gradient in s gives rise to."""
+    def jacobian(self, x: Floats) -> Any:
+        """The contribution's derivative, shape (len(s), len(x))."""
         if self._matrix is not None:
-            return np.asarray(slope @ self._matrix)
+            return self._matrix
         assert self.problem.jacobian is not None
-        return slope @ checked_call("jacobian", self.problem.jacobian, (self.width, len(x)), x)
+        return checked_call("jacobian", self.problem.jacobian, (self.width, len(x)), x)
 
     def cost(self, x: Floats, s: Floats) -> float:
         """The agent's own cost."""

@@ -8,6 +8,10 @@ import numpy as np
 from psfit.kernels.arrays import Floats
 
 
+class NonFiniteError(ValueError):
+    """A user's function returned NaN or infinity."""
+
+
 def checked_call(
     name: str, function: Callable[..., Any], shape: tuple[int, ...], *args: Floats
 ) -> Floats:
@@ -33,7 +37,7 @@ def checked_array(name: str, returned: Any, shape: tuple[int, ...]) -> Floats:
         found = f"shape {array.shape}" if array.dtype.kind in "fiu" else f"{returned!r:.60}"
         raise ValueError(f"the problem's {name} must return {wanted}, not {found}")
     if not np.isfinite(array).all():
-        raise ValueError(
+        raise NonFiniteError(
             f"the problem's {name} returned {'NaN' if np.isnan(array).any() else 'infinity'}"
         )
     return array.astype(np.float64)

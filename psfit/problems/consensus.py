@@ -96,7 +96,10 @@ class ConsensusProblem:
     def _checked_size(self) -> int:
         forms = "either value, gradient and n_variables, or variable and objective"
         if self.smooth:
-            if not (callable(self.value) and callable(self.gradient)) or len(self.constraints):
+            if not (callable(self.value) and callable(self.gradient)) or self.constraints not in (
+                (),
+                [],
+            ):
                 raise ValueError(
                     f"ConsensusProblem needs {forms}; only the latter take constraints"
                 )

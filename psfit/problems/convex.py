@@ -26,7 +26,13 @@ class ConvexModel:
     """
 
     def __init__(
-        self, objective: Any, constraints: Sequence[Any], shared: Sequence[Any], *, sparse: bool
+        self,
+        objective: Any,
+        constraints: Sequence[Any],
+        shared: Sequence[Any],
+        *,
+        sparse: bool,
+        reported: Any = None,
     ) -> None:
         import cvxpy as cp
 
@@ -37,6 +43,9 @@ class ConvexModel:
                 )
             objective = objective.expr if isinstance(objective, cp.Minimize) else objective
             self._cost = cp.Constant(objective) if isinstance(objective, int | float) else objective
+            constraints = (
+                [constraints] if isinstance(constraints, cp.Constraint) else list(constraints)
+            )
             _require_convex(self._cost, constraints, shared)
             stacked = cp.hstack([cp.vec(part, order="C") for part in shared])
             self.size = stacked.size
@@ -58,6 +67,17 @@ class ConvexModel:
             bounded = [*self._constraints, cp.abs(self._copy) <= self._reach]
             self._extreme = cp.Problem(cp.Minimize(self._pull @ self._copy), bounded)
             self._variables = self._step.variables()
+            self._reported = stacked if reported is None else reported
+            used = {variable.id for variable in self._variables}
+            if (
+                not isinstance(self._reported, cp.Expression)
+                or not {v.id for v in self._reported.variables()} <= used
+            ):
+                raise ValueError(
+                    f"variable must be a CVXPY variable of the model, not {reported!r:.80}"
+                )
+        #: The `reported` expression at the last minimiser, flattened.
+        self.decision, self._value = np.zeros(0), np.nan
 
     def hold_at_zero(self, entries: Any) -> None:
         """Hold these entries of `shared` at zero, given as a mask, and free the others."""
@@ -66,12 +86,15 @@ class ConvexModel:
     def proximal(self, centre: Floats, rho: float) -> Floats:
         """`shared` at the minimiser, which is left in the model's variables."""
         self._rho.value, self._pull.value = rho, rho * centre
-        self._solve(self._step)
+        with _CVXPY:  # agents on threads may share a variable, so read it before another solves
+            self._solve(self._step)
+            self._value = float(np.asarray(self._cost.value).item())
+            self.decision = np.array(self._reported.value).ravel()
         return np.array(self._copy.value)
 
     def value(self) -> float:
         """The objective at the last minimiser."""
-        return float(np.asarray(self._cost.value).item())
+        return self._value
 
     def slopes(self) -> Floats:
         """The rate at which the objective would change with each entry that is held at zero."""

@@ -30,16 +30,16 @@ class CoupledProblem:
     inequality, equality : affine CVXPY expressions, optional
         The agent's terms of the two sums; at least one is needed.
     limit, demand : arrays or CVXPY parameters
-        The right-hand sides, the same on every agent.
+        The right-hand sides, the same on every agent; 0 by default. A limit may be infinite.
     """
 
     variable: Any
     objective: Any
     constraints: Sequence[Any] = ()
     inequality: Any = None
-    limit: Any = 0.0
+    limit: Any = None
     equality: Any = None
-    demand: Any = 0.0
+    demand: Any = None
 
     @cached_property
     def model(self) -> ConvexModel:
@@ -47,9 +47,9 @@ class CoupledProblem:
         terms = [term for term in (self.inequality, self.equality) if term is not None]
         if not terms:
             raise ValueError("CoupledProblem needs an inequality or an equality")
-        if not hasattr(self.variable, "value"):
-            raise ValueError(f"variable must be a CVXPY variable, not {self.variable!r:.80}")
-        return ConvexModel(self.objective, self.constraints, terms, sparse=False)
+        return ConvexModel(
+            self.objective, self.constraints, terms, sparse=False, reported=self.variable
+        )
 
     def right_side(self) -> tuple[Floats, Mask]:
         """The bound of each coupling row, and whether the row is an inequality."""
@@ -58,9 +58,16 @@ class CoupledProblem:
             ("limit", self.inequality, self.limit),
             ("demand", self.equality, self.demand),
         ):
+            if term is None and bound is not None:
+                raise ValueError(
+                    f"{name} has no term: limit goes with inequality, and demand with equality"
+                )
             if term is not None:
-                values = np.asarray(getattr(bound, "value", bound), dtype=np.float64)
-                if values.shape not in ((), term.shape) or not np.isfinite(values).all():
+                values = np.asarray(
+                    0.0 if bound is None else getattr(bound, "value", bound), dtype=np.float64
+                )
+                allowed = np.isfinite(values) | ((values == np.inf) & (name == "limit"))
+                if values.shape not in ((), term.shape) or not allowed.all():
                     raise ValueError(
                         f"{name} must be finite, and a number or of shape {term.shape}"
                     )

@@ -94,7 +94,7 @@ class AggregativeAL(OnGraph):
         with driver.phase("refit"):
             best = team.together("refit", support, self.tol)
         method = "aggregative tracking" + " + swaps" * self.swaps
-        exhausted = None if converged and best.solution else self
+        exhausted = None if converged and best.converged else self
         return support, driver.result(np.zeros((0, 1)), best.objective, method, exhausted)
 
     def _solve_columns(
@@ -163,7 +163,7 @@ class _Run:
         return support, met
 
     def refit(self, support: Support, tol: float) -> Refit:
-        """The best x on a support, from the most similar one so far; `solution` is convergence."""
+        """The best x on a support, from the most similar one so far."""
         agent, tracker = self._agent, self._tracker
         allowed, nothing = self._allowed(support), np.zeros(len(agent.lower))
         nearest = min(self.solutions, key=lambda known: len(known ^ support))
@@ -176,7 +176,7 @@ class _Run:
                 break
         self.solutions[support] = at.x
         pulls, sizes = self._by_group(self._pulls(at) ** 2, at.x**2)
-        return Refit(support, at.objective, pulls, sizes, converged)
+        return Refit(support, at.objective, pulls, sizes, converged=converged)
 
     def _pulls(self, at: Standing) -> Floats:
         """The gradient, where the bounds let an entry at zero follow it."""

@@ -38,15 +38,15 @@ class Tracker:
         """Everything at x, exactly. Collective."""
         agent, network = self._agent, self._network
         s = network.sum_of(lambda: agent.contribution(x), agent.width)
-        in_x = np.zeros(len(x))
+        in_x, jacobians = np.zeros(len(x)), []
 
         def terms() -> Floats:
             in_x[:], in_s = agent.gradient(x, s)
-            agent.pull_back(x, in_s)  # so that a faulty Jacobian fails here, on every agent
+            jacobians.append(agent.jacobian(x))
             return np.append(in_s, agent.cost(x, s))
 
         total = network.sum_of(terms, agent.width + 1)
-        return Standing(x, s, total[:-1], in_x + agent.pull_back(x, total[:-1]), float(total[-1]))
+        return Standing(x, s, total[:-1], in_x + total[:-1] @ jacobians[0], float(total[-1]))
 
     def norm(self, own: Floats) -> float:
         """The length of a vector of which each agent holds a part. Collective."""
@@ -85,7 +85,7 @@ class Tracker:
         s, y = at.aggregate, at.slope
         own, (in_x, in_s) = agent.contribution(x), agent.gradient(x, s)
         for _ in range(self._n_steps):
-            gradient = in_x + agent.pull_back(x, y) + rho * (x - centre)
+            gradient = in_x + y @ agent.jacobian(x) + rho * (x - centre)
             move = x - before
             move = _MOMENTUM * move * (move @ gradient < 0) - step * gradient
             # Too long a step must not overflow the user's functions before it is noticed.
@@ -100,12 +100,16 @@ class Tracker:
 
     def _curvatures(self) -> tuple[float, float]:
         """The Hessian's largest and mean eigenvalue at the origin, by power iteration."""
-        origin = self.origin
+        origin, agent = self.origin, self._agent
         vector = np.random.default_rng(self._network.rank).choice([-1.0, 1.0], len(origin.x))
         length, typical = self.norm(vector), 0.0
         for index in range(8):
             unit = vector / max(length, 1e-300)
-            vector = (self.standing(origin.x + 1e-5 * unit).gradient - origin.gradient) / 1e-5
+            # A central difference, each half of which stays within the bounds.
+            ends = [np.clip(origin.x + h * unit, agent.lower, agent.upper) for h in (1e-5, -1e-5)]
+            ahead, behind = (self.standing(end).gradient for end in ends)
+            move = ends[0] - ends[1]
+            vector = (ahead - behind) / max(self.norm(move), 1e-300)
             length = self.norm(vector)
             if index == 0:
                 typical = self._network.sum(np.array([unit @ vector]))[0]

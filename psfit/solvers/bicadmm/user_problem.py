@@ -16,10 +16,9 @@ from psfit.solvers.bicadmm.iteration import Iteration, Schedule
 from psfit.solvers.driver import Driver
 from psfit.solvers.result import Result
 from psfit.solvers.search.differences import DifferenceShard
-from psfit.solvers.search.finish import finish
 from psfit.solvers.search.oracle import Oracle
 from psfit.solvers.search.perturbation import EFFORTS
-from psfit.solvers.search.refinement import can_swap, refine
+from psfit.solvers.search.refinement import refine
 from psfit.solvers.search.refit_swaps import Refit, RefitSwaps, Support
 
 # Refits by ADMM: rough ones to compare supports, and a fine one for the answer.
@@ -39,20 +38,37 @@ def solve_smooth(
     with comm.agreed():
         own = curvature_of(proximal, lambda x: problem.evaluate(x)[0], shard.size)
     curvature = comm.sum(np.array([own]))[0] or 1.0
+    chosen, converged = _propose(proximal, sparsity, curvature, schedule, comm, driver)
+    team = Team(comm, shard.routines())
+    effort = EFFORTS[driver.control.effort] if settings.perturb else None
+    return team.lead(
+        lambda: refine(
+            Oracle(outline, team),
+            driver,
+            chosen,
+            "bicadmm (consensus)",
+            swaps=settings.swaps,
+            effort=effort,
+            exhausted=None if converged else settings,
+        )
+    )
+
+
+def _propose(
+    proximal: Proximal,
+    sparsity: Sparsity,
+    curvature: float,
+    schedule: Schedule,
+    comm: Communicator,
+    driver: Driver,
+) -> tuple[Indices, bool]:
+    """The groups at which the ADMM ends, and whether it converged."""
+    if sparsity.k == sparsity.n_forced:
+        return sparsity.ids[: sparsity.k], True
     with driver.phase("admm"):
         iteration = Iteration(sparsity, 0, curvature, schedule, comm)
-        chosen = iteration.run(_on_columns(proximal, sparsity.columns, shard.size), driver)
-    team = Team(comm, shard.routines())
-
-    def lead() -> Result:
-        oracle = Oracle(outline, team)
-        swaps = settings.swaps and can_swap(oracle)
-        effort = EFFORTS[driver.control.effort] if swaps and settings.perturb else None
-        fit = refine(oracle, driver, chosen, swaps=swaps, effort=effort)
-        method = "bicadmm (consensus)" + " + swaps" * swaps + " + perturbation" * bool(effort)
-        return finish(oracle, driver, fit, method, None if iteration.converged else settings)
-
-    return team.lead(lead)
+        step = _on_columns(proximal, sparsity.columns, len(sparsity.columns))
+        return iteration.run(step, driver), iteration.converged
 
 
 class ConvexRun:
@@ -80,13 +96,11 @@ class ConvexRun:
         except InfeasibleError as error:
             return driver.infeasible(model.size, "bicadmm (consensus)", str(error))
         self._curvature = comm.sum(np.array([own]))[0] or 1.0
-        with driver.phase("admm"):
-            iteration = Iteration(sparsity, 0, self._curvature, self._schedule, comm)
-            chosen = iteration.run(
-                _on_columns(model.proximal, sparsity.columns, model.size), driver
-            )
+        chosen, converged = _propose(
+            model.proximal, sparsity, self._curvature, self._schedule, comm, driver
+        )
         team = Team(comm, {"refit": self._refit})
-        return team.lead(lambda: self._lead(team, frozenset(chosen.tolist()), iteration.converged))
+        return team.lead(lambda: self._lead(team, frozenset(chosen.tolist()), converged))
 
     def _lead(self, team: Team, support: Support, converged: bool) -> Result:
         sparsity, driver = self._sparsity, self._driver
@@ -110,6 +124,7 @@ class ConvexRun:
                 f"no support of size {sparsity.k} that was tried meets every agent's constraints"
             )
             return driver.infeasible(self._model.size, method, cause)
+        converged &= best.converged
         return driver.result(
             best.solution[:, None], best.objective, method, None if converged else self._settings
         )
@@ -141,7 +156,7 @@ class ConvexRun:
         total = comm.sum(own)
         objective = total[-1] if apart <= _APART else np.inf
         pulls, sizes = (sparsity.lengths(vector[sparsity.columns]) for vector in (total[:-1], x))
-        return Refit(support, float(objective), pulls, sizes, x)
+        return Refit(support, float(objective), pulls, sizes, x, apart <= 100 * tol)
 
 
 def _on_columns(proximal: Proximal, columns: Indices, size: int) -> Proximal:

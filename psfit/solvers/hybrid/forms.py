@@ -16,12 +16,15 @@ class Form(Protocol):
     """One agent's side of a consensus on a vector of length `size`."""
 
     size: int
+    #: The agent's share of the coupling's bound. Links are stored with it added, so that a loose
+    #: or infinite bound swamps neither their digits nor the residuals' scale.
+    share: Floats
 
     def first_penalty(self, comm: Communicator) -> float:
         """A penalty on the scale of the agents' curvature. Collective."""
 
     def step(self, pull: Floats, weight: float) -> Floats:
-        """The agent's copy ``argmin g(x) + weight |x|^2 / 2 - pull'x``."""
+        """The agent's copy ``argmin g(x) + weight |x|^2 / 2 - (pull + share)'x``."""
 
     def project(self, y: Floats) -> Floats:
         """The nearest vector that a fusion centre may hold."""
@@ -48,7 +51,7 @@ class Decision:
         if not problem.smooth:
             problem.model.hold_at_zero(np.zeros(self.size))
             self._proximal = problem.model.proximal
-        self._apart = np.zeros(self.size)
+        self._apart = self.share = np.zeros(self.size)
 
     def first_penalty(self, comm: Communicator) -> float:
         return _mean_curvature(comm, self._proximal, self._value, self.size)
@@ -95,7 +98,7 @@ class Prices:
                 "limit and demand": self._bound.tolist(),
             }
         )
-        self._problem, self._share = problem, self._bound / comm.size
+        self._problem, self.share, self._most_used = problem, self._bound / comm.size, 0.0
         self._used = self._excess = np.zeros(self.size)
 
     def first_penalty(self, comm: Communicator) -> float:
@@ -103,8 +106,8 @@ class Prices:
         return 1 / _mean_curvature(comm, model.proximal, lambda _: model.value(), self.size)
 
     def step(self, pull: Floats, weight: float) -> Floats:
-        self._used = self._problem.model.proximal(self._share - pull, 1 / weight)
-        return (self._used - self._share + pull) / weight
+        self._used = self._problem.model.proximal(-pull, 1 / weight)
+        return (self._used + pull) / weight
 
     def project(self, y: Floats) -> Floats:
         return np.where(self._inequality, np.maximum(y, 0), y)
@@ -114,15 +117,23 @@ class Prices:
         total = comm.sum_of(lambda: np.append(used, [used @ used, model.value()]), self.size + 2)
         excess, before = self.project(total[:-2] - self._bound), self._excess
         self._excess = excess
-        square, scale = float(excess @ excess), max(total[-2] + self._bound @ self._bound, 1e-300)
+        # The use may tend to zero, so it is measured against the most there has been.
+        self._most_used = max(self._most_used, total[-2])
+        square = float(excess @ excess)
+        scale = max(total[-2], 1e-2 * self._most_used, square, 1e-300)
         # The coupling cannot be met if even the least use, priced by the excess, is too much.
         proven = _settled(square, float(np.sum((excess - before) ** 2)), scale) and _separates(
-            self._problem, comm, excess, float(excess @ self._bound), square, scale
+            self._problem,
+            comm,
+            excess,
+            float(excess @ np.where(excess != 0, self._bound, 0.0)),
+            square,
+            scale,
         )
         return float(total[-1]), (square / scale) ** 0.5, proven
 
     def answer(self, mean: Floats) -> tuple[Floats, Floats | None]:
-        return np.ravel(self._problem.variable.value), mean
+        return self._problem.model.decision, mean
 
 
 def _mean_curvature(

@@ -175,14 +175,15 @@ class _Run:
 
     def _step(self) -> None:
         network, rho = self._network, self._rho
-        for (host, *_), z in zip(self._centres, self._z, strict=True):
+        own = self._z - self._form.share / len(self._z)
+        for (host, *_), z in zip(self._centres, own, strict=True):
             if host != network.rank:
                 network.send(host, z.tobytes())
         self._earlier_y, self._y = self._y, np.empty_like(self._y)
         hosted = [row for row, centre in enumerate(self._centres) if centre[0] == network.rank]
         for row in hosted:
             links = [
-                self._z[row],
+                own[row],
                 *(np.frombuffer(network.receive(agent)) for agent in self._centres[row][1:]),
             ]
             self._y[row] = self._form.project(np.mean(links, axis=0)) / rho

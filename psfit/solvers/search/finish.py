@@ -3,7 +3,7 @@
 from typing import Any
 
 from psfit.solvers.driver import Driver
-from psfit.solvers.result import Result
+from psfit.solvers.result import Result, Status
 from psfit.solvers.search.oracle import Fit, Oracle
 
 
@@ -20,6 +20,12 @@ def finish(oracle: Oracle, driver: Driver, found: Fit, method: str, exhausted: A
         problem.n_samples,
         problem.passes(),
     )
+    if not found.converged and not problem.n_samples:
+        result.status = Status.MAX_ITER
+        result.warnings.append(
+            "The refit found no minimum. Check that the objective is convex and bounded below, "
+            "and that the gradient matches it."
+        )
     perfect = fit.objective <= 1e-8 * problem.null_objective
     if problem.may_separate() and (perfect or oracle.has_gone_flat(fit)):
         result.warnings.append(

@@ -200,6 +200,14 @@ class Oracle:
         coef = [known.get(column, 0.0) for column in columns.tolist()]
         return Point(columns, np.array([*point.theta[:lead], *coef], dtype=np.float64))
 
+    def _factor(self, hessian: Floats, gradient: Floats, theta: Floats) -> Cholesky:
+        factor = Cholesky(hessian)
+        if len(factor.kept) == len(theta) or self.problem.n_samples:
+            return factor
+        # A user's objective can be flat in a direction that still descends, as Huber's loss is.
+        damping = np.abs(gradient).max() / (3 * max(1.0, np.abs(theta).max()))
+        return Cholesky(hessian + damping * np.eye(len(theta)))
+
     def _newton(
         self,
         ids: Indices,
@@ -224,7 +232,9 @@ class Oracle:
             if formed:
                 self.work.product(size // 2, size)
                 sums[1 + size :: size + 1] += ridge
-                solve = Cholesky(sums[1 + size :].reshape(size, size))
+                solve = self._factor(
+                    sums[1 + size :].reshape(size, size), sums[1 : 1 + size], theta
+                )
             elif with_hessian:
                 solve = conjugate_gradients(
                     lambda v: self._team.sum("hessian_times", point, v) + ridge * v, size

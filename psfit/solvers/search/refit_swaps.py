@@ -12,6 +12,8 @@ from psfit.solvers.driver import Driver
 Support = frozenset[int]
 # How many groups to try at each choice, and the most members to try without, by effort.
 _BREADTH = {"low": (1, 3), "normal": (2, 12), "high": (5, 60)}
+# With this few groups, a wide search takes few refits.
+_FEW_GROUPS = 24
 # Refits are iterative, so a fall below this share of the objective may be their error.
 _REAL_FALL = 1e-5
 
@@ -28,6 +30,7 @@ class Refit:
     sizes: Floats
     #: Whatever else the caller needs.
     solution: Any = None
+    converged: bool = True
 
 
 class RefitSwaps:
@@ -49,6 +52,8 @@ class RefitSwaps:
             driver,
         )
         self._breadth, self._leavers = _BREADTH[driver.control.effort]
+        if len(owners) <= _FEW_GROUPS and driver.control.effort == "normal":
+            self._breadth = _BREADTH["high"][0]
         self._known: dict[Support, Refit] = {}
 
     def refit(self, support: Support) -> Refit:

@@ -8,6 +8,7 @@ import numpy as np
 
 from psfit.comm.network import Network
 from psfit.kernels.arrays import Floats
+from psfit.problems.callables import NonFiniteError
 from psfit.problems.sparsity import Sparsity
 from psfit.solvers.driver import Driver
 
@@ -19,6 +20,7 @@ _STEPS = 2.5
 _MOMENTUM = 0.6
 # A tracker this many times its first size means that the step is too long.
 _BLOW_UP = 30.0
+_RETREATS = 30
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class Tracking:
         self._lead = len(start) - len(sparsity.columns)
         self.x, self._y, self._u = start.copy(), start.copy(), np.zeros(len(start))
         self._before = start.copy()
+        self._last: Floats | None = None
         self._rho = _FIRST_PENALTY * scales.typical
         self._local, self._tracker = np.zeros(len(start)), np.zeros(len(start))
         self._disagreement, self._halvings, self._alarm = 0.0, 0, _BLOW_UP * scales.gradient
@@ -111,9 +114,34 @@ class Tracking:
         """The vector whose projection is this agent's sparse point."""
         return (self.x + self._u / self._rho)[self._lead :]
 
+    def _cautious_gradient(self) -> Floats:
+        """The gradient at x, after taking back as much of the last move as was too long.
+
+        The step was set by the curvature at the start, which may be far less than it is here.
+        """
+        for retries_left in range(_RETREATS, -1, -1):
+            try:
+                gradient = self._gradient(self.x)
+            except NonFiniteError:
+                if not retries_left:
+                    raise
+            else:
+                allowed = 4 * self._scales.steepest * 2.0**self._halvings
+                change = 0.0 if self._last is None else float(np.abs(gradient - self._last).max())
+                if (
+                    change
+                    <= allowed * np.linalg.norm(self.x - self._before)
+                    + 1e-9 * self._scales.gradient
+                ):
+                    break
+            self.x, self._halvings = (self.x + self._before) / 2, self._halvings + 1
+        self._last = gradient
+        return gradient
+
     def _step(self) -> None:
+        gradient = self._cautious_gradient()
         size, x = self._network.size, self.x
-        local = self._gradient(x) + (self._u + self._rho * (x - self._y)) / size
+        local = gradient + (self._u + self._rho * (x - self._y)) / size
         # Adding every change of the local gradient keeps the trackers' sum equal to the gradients'.
         self._tracker += local - self._local
         self._local = local

@@ -16,10 +16,9 @@ from psfit.solvers.driver import Driver
 from psfit.solvers.on_graph import OnGraph
 from psfit.solvers.result import Result
 from psfit.solvers.search.differences import DifferenceShard
-from psfit.solvers.search.finish import finish
 from psfit.solvers.search.oracle import Oracle
 from psfit.solvers.search.perturbation import EFFORTS
-from psfit.solvers.search.refinement import can_swap, refine
+from psfit.solvers.search.refinement import refine
 from psfit.solvers.search.shard import Point, Shard
 from psfit.solvers.tracking.iteration import Scales, Tracking
 
@@ -80,16 +79,18 @@ class TrackingAL(OnGraph):
             with driver.phase("tracking"):
                 votes, exhausted = self._track(shard, outline, network, driver)
             team = Team(network, shard.routines())
-
-            def lead() -> Result:
-                oracle = Oracle(outline, team)
-                swaps = self.swaps and can_swap(oracle)
-                effort = EFFORTS["normal"] if swaps and driver.control.effort == "high" else None
-                fit = refine(oracle, driver, sparsity.largest(votes), swaps=swaps, effort=effort)
-                method = "tracking" + " + swaps" * swaps + " + perturbation" * bool(effort)
-                return finish(oracle, driver, fit, method, self if exhausted else None)
-
-            return team.lead(lead)
+            effort = EFFORTS["normal"] if driver.control.effort == "high" else None
+            return team.lead(
+                lambda: refine(
+                    Oracle(outline, team),
+                    driver,
+                    sparsity.largest(votes),
+                    "tracking",
+                    swaps=self.swaps,
+                    effort=effort,
+                    exhausted=self if exhausted else None,
+                )
+            )
 
     def _track(
         self, shard: Shard | DifferenceShard, outline: Outline, network: Network, driver: Driver
