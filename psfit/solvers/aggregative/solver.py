@@ -79,7 +79,7 @@ class AggregativeAL(OnGraph):
 
     def _lead(self, team: Team, owners: Any, limits: Any, driver: Driver) -> tuple[Support, Result]:
         with driver.phase("tracking"):
-            support, converged = team.together("split")
+            support, converged, at_zero = team.together("split")
         if self.swaps:
             rough = max(self.tol, 1e-6)
             search = RefitSwaps(
@@ -90,7 +90,7 @@ class AggregativeAL(OnGraph):
                 driver,
             )
             with driver.phase("swaps"):
-                support = search.descend(support).support
+                support = search.descend(support, at_zero).support
         with driver.phase("refit"):
             best = team.together("refit", support, self.tol)
         method = "aggregative tracking" + " + swaps" * self.swaps
@@ -131,8 +131,11 @@ class _Run:
         #: This agent's x on each support that has been fitted.
         self.solutions: dict[Support, Floats] = {}
 
-    def split(self) -> tuple[Support, bool]:
-        """Pull x towards a sparse copy v, ever harder; return v's support and whether they met."""
+    def split(self) -> tuple[Support, bool, float]:
+        """Pull x towards a sparse copy v, ever harder.
+
+        Returns v's support, whether the two met, and the objective at the origin.
+        """
         agent, tracker, driver = self._agent, self._tracker, self._driver
         at, counted = tracker.origin, ~self._allowed(frozenset())
         v, u, rho = at.x, np.zeros(len(at.x)), _FIRST_PENALTY * tracker.typical
@@ -160,7 +163,7 @@ class _Run:
             if met or n_late:
                 break
         self.solutions[support] = v
-        return support, met
+        return support, met, tracker.origin.objective
 
     def refit(self, support: Support, tol: float) -> Refit:
         """The best x on a support, from the most similar one so far."""

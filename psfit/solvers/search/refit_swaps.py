@@ -62,16 +62,16 @@ class RefitSwaps:
             self._known[support] = self._refit(support)
         return self._known[support]
 
-    def descend(self, support: Support) -> Refit:
-        """Take the first move that helps, until none does."""
+    def descend(self, support: Support, at_zero: float = np.inf) -> Refit:
+        """Take the first move that helps, until none does.
+
+        The objective `at_zero`, if known, keeps a large constant in it from hiding real falls.
+        """
         best = self.refit(support)
         for _ in self._driver.rounds(10 * len(self._owners) + 1):
             self._driver.record(best.objective)
-            bar = (
-                best.objective - _REAL_FALL * abs(best.objective)
-                if best.objective < np.inf
-                else np.inf
-            )
+            scale = min(abs(best.objective), abs(at_zero - best.objective))
+            bar = best.objective - _REAL_FALL * scale if best.objective < np.inf else np.inf
             for move in self._moves(best):
                 if self._driver.expired():
                     return best
