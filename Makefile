@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+ACTIVE_PATH := $(PATH)
 # The launcher starts its helpers by name.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo test lint bench lock
+.PHONY: setup demo test lint bench gpu-check lock
 
 setup: $(VENV)/.installed
 
@@ -21,8 +22,10 @@ $(VENV)/.peers: $(VENV)/.installed
 demo: setup
 	"$(BIN)/mpirun" -n 2 "$(BIN)/python" examples/mpi_fit.py
 
+# Waiting ranks spin, so the tests that start them get the machine to themselves.
 test: setup
-	"$(BIN)/python" -m pytest
+	"$(BIN)/python" -m pytest -m "not mpi and not gpu" --numprocesses 2 --dist worksteal
+	"$(BIN)/python" -m pytest -m "mpi and not gpu"
 
 lint: setup
 	"$(BIN)/ruff" check .
@@ -32,6 +35,13 @@ lint: setup
 
 bench: $(VENV)/.peers
 	"$(BIN)/python" -m benchmarks $(ONLY)
+
+# This uses the active environment, since a GPU node often cannot install anything.
+gpu-check: export PATH := $(ACTIVE_PATH)
+gpu-check:
+	$(PYTHON) -c "from psfit.kernels.cuda.gpu import open_gpu; print(open_gpu().model())"
+	$(PYTHON) -m pytest -m gpu
+	$(PYTHON) -m benchmarks.gpu
 
 lock: setup
 	"$(BIN)/python" -m pip install --quiet uv

@@ -8,6 +8,7 @@ from psfit.comm.launch import abort_job_on_uncaught_error, launcher_size
 
 if TYPE_CHECKING:
     from psfit import solvers
+    from psfit.comm.grid import Grid
     from psfit.comm.local_agents import run_agents
     from psfit.estimators.classifier import SparseClassifier
     from psfit.estimators.persistence import load, save
@@ -24,6 +25,7 @@ __all__ = [
     "ColumnSplitProblem",
     "ConsensusProblem",
     "CoupledProblem",
+    "Grid",
     "SparseClassifier",
     "SparseRegressor",
     "load",
@@ -40,6 +42,7 @@ _HOMES = {
     "ColumnSplitProblem": "psfit.problems.columns",
     "ConsensusProblem": "psfit.problems.consensus",
     "CoupledProblem": "psfit.problems.coupled",
+    "Grid": "psfit.comm.grid",
     "SparseClassifier": "psfit.estimators.classifier",
     "SparseRegressor": "psfit.estimators.regressor",
     "load": "psfit.estimators.persistence",

@@ -11,8 +11,9 @@ from io import StringIO
 from psfit.cli.parser import build_parser
 from psfit.cli.terminal import note
 from psfit.comm.launch import MPIUnavailableError, abort_job, is_shared, launcher_rank
+from psfit.kernels.cuda.library import GpuUnavailableError
 
-_USER_ERRORS = (ValueError, OSError, MemoryError, MPIUnavailableError)
+_USER_ERRORS = (ValueError, OSError, MemoryError, MPIUnavailableError, GpuUnavailableError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -16,6 +16,10 @@ from psfit.comm.base import Communicator
 from psfit.comm.launch import MPIUnavailableError, launcher_rank, launcher_size
 from psfit.comm.mpi import connect, library_name
 from psfit.kernels import threads
+from psfit.kernels.cuda.gpu import open_gpu
+from psfit.kernels.cuda.library import GpuUnavailableError
+from psfit.kernels.device import HOST, Device
+from psfit.problems.placement import rank_on_node
 
 _PACKAGES = ("numpy", "scipy", "numba", "scikit-learn", "pandas", "pyarrow", "mpi4py")
 
@@ -30,10 +34,7 @@ def run(args: Namespace) -> int:
     comm = _check_mpi(facts, fixes)
     _check_threads(comm, facts, fixes)
     _check_kernels(facts, fixes)
-    gpus = _output("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
-    facts["devices"] = "CPU" + (
-        f"; not used by this version: {'; '.join(gpus.splitlines())}" if gpus else ""
-    )
+    _check_gpus(comm, facts, fixes)
     if launcher_rank() == 0:
         for name, fact in facts.items():
             print(f"{name:<10}{printable(fact)}")
@@ -103,6 +104,32 @@ def _check_threads(comm: Communicator, facts: dict[str, str], fixes: list[str]) 
             f"{crowd} ranks share {os.cpu_count()} cores, and waiting ranks spin: "
             "start at most one rank per core"
         )
+
+
+def _check_gpus(comm: Communicator, facts: dict[str, str], fixes: list[str]) -> None:
+    index, trouble = rank_on_node(comm), ""
+    device: Device
+    try:
+        device = gpu = open_gpu(index)
+        about = f"{gpu.model()} ({gpu.memory()[1] / 1e9:.0f} GB)"
+    except GpuUnavailableError as error:
+        device, about, trouble = HOST, "CPU", str(error)
+    found = comm.collect((about, device.identity, trouble))
+    kinds = Counter(about for about, _, _ in found)
+    facts["devices"] = ", ".join(
+        f"{count} x " * (count > 1) + kind for kind, count in kinds.items()
+    )
+    gpus = [identity for _, identity, _ in found if identity]
+    if trouble := next((trouble for _, _, trouble in found if trouble), ""):
+        facts["GPU"] = trouble
+        if gpus or _output("nvidia-smi", "--list-gpus"):
+            fixes.append(trouble)
+    if len(set(gpus)) < len(gpus):
+        fixes.append(f"{len(gpus)} ranks share {len(set(gpus))} GPU(s): start one rank per GPU")
+    if gpus and comm.size > 1:
+        with device.current():
+            comm.use_device(device)
+        facts["GPU sums"] = comm.gpu_sums.name if comm.gpu_sums else "through host buffers"
 
 
 def _check_kernels(facts: dict[str, str], fixes: list[str]) -> None:

@@ -39,7 +39,12 @@ def run(args: Namespace) -> int:
         display.activity = "first pass"
         progress = log_step if args.verbose else display
         model = train(
-            data, _settings(args, loss), comm, n_threads=args.n_threads, progress=progress
+            data,
+            _settings(args, loss),
+            comm,
+            device=args.device,
+            n_threads=args.n_threads,
+            progress=progress,
         )
     if not speaks:
         return 0

@@ -84,6 +84,12 @@ def _fit_options(parser: argparse.ArgumentParser) -> None:
         help="how long to look for a better subset (default: normal)",
     )
     search.add_argument(
+        "--device",
+        choices=["auto", "cpu", "cuda"],
+        default="auto",
+        help="auto takes a GPU when there is one and the problem is large (default: auto)",
+    )
+    search.add_argument(
         "--time-limit", type=float, metavar="SECONDS", help="then return the best model so far"
     )
     search.add_argument("--random-state", type=int, default=0, metavar="SEED", help="default: 0")

@@ -51,5 +51,6 @@ def print_table(model: Model, n_ranks: int) -> None:
     console.print(
         f"\nobjective  {result.objective:.8g} ({model.loss} loss, l2 = {model.settings['l2']:g})"
     )
-    console.print(f"status     {result.status}, in {sum(result.timings.values()):.2f} s")
+    seconds = sum(result.timings.values())
+    console.print(f"status     {result.status}, in {seconds:.2f} s on {result.device}")
     console.print(f"method     {result.method}")

@@ -4,13 +4,14 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from psfit.comm.launch import mark_shared
 from psfit.kernels import threads
 from psfit.kernels.arrays import Floats
+from psfit.kernels.device import Device, device_of, to_host
 
 T = TypeVar("T")
 
@@ -32,11 +33,28 @@ class Links:
     close: Callable[[], None] = lambda: None
 
 
+class GpuSums(Protocol):
+    """A way to add up arrays on GPUs without copying them to the host."""
+
+    name: str
+    #: Whether the host has to wait for the device first.
+    waits: bool
+
+    def sum(self, array: Any, to_root: bool) -> None:
+        """Overwrite a contiguous float64 array with its sum over ranks, perhaps on rank 0 only."""
+
+
+class PeerFailedError(Exception):
+    """Another rank has failed. Its error, and not this one, is reported."""
+
+
 class Communicator:
-    """A single process. Subclasses connect several, by overriding the first six methods."""
+    """A single process. Subclasses connect several, by overriding the methods down to `links`."""
 
     rank = 0
     size = 1
+    #: Without this, arrays on a GPU are summed through pinned host buffers.
+    gpu_sums: GpuSums | None = None
 
     def __init__(self) -> None:
         self.traffic = Traffic()
@@ -61,6 +79,17 @@ class Communicator:
         """How many of the host's cores fall to this rank."""
         return len(threads.usable_cores())
 
+    def nodes(self) -> list[int]:
+        """For every rank, the lowest rank on its host. Collective."""
+        return [0] * self.size
+
+    def split(self, colours: list[int]) -> "Communicator":
+        """The ranks of this one's colour, given all ranks' colours, in order. Collective."""
+        return Communicator()
+
+    def use_device(self, device: Device) -> None:
+        """Choose how to sum arrays on each rank's device. Collective."""
+
     def links(self, neighbours: list[int]) -> Links:
         """Connections to these ranks, each of which names this one in turn. Collective."""
         return Links(lambda messages: [])
@@ -70,25 +99,64 @@ class Communicator:
         self.traffic.rounds += 1
         self.traffic.bytes += payload
 
+    @property
+    def n_shards(self) -> int:
+        """Into how many parts the rows are split, which is how many terms a sum has."""
+        return self.size
+
+    @property
+    def sums_without_waiting(self) -> bool:
+        """Whether `sum_in_place` on a GPU only queues work."""
+        return self.size == 1 or (self.gpu_sums is not None and not self.gpu_sums.waits)
+
+    def outgoing(self, array: Floats) -> Floats:
+        """An array from either device, in the place from which it will be sent."""
+        device = device_of(array)
+        if device.is_gpu and self.gpu_sums and array.size:
+            return device.xp.ascontiguousarray(array)
+        return device.get(array)
+
+    def sum_in_place(self, array: Floats, *, to_root: bool = False) -> Floats:
+        """`sum` or `sum_to_root` of an array on either device, left on that device."""
+        if self.size == 1:
+            return array
+        device, array = device_of(array), self.outgoing(array)
+        if self.gpu_sums is None or isinstance(array, np.ndarray):
+            return device.put(self.sum_to_root(array) if to_root else self.sum(array))
+        self.count(array.nbytes)
+        self.gpu_sums.sum(array, to_root)
+        return array
+
     def answer(self, compute: Callable[[], Floats]) -> Floats:
-        """`sum_to_root` of an array; if computing it fails anywhere, rank 0 at least raises."""
+        """The sum of an array, on rank 0's host; if computing it fails, rank 0 at least raises."""
         with self.agreed():
-            part = compute()
-        return self.sum_to_root(part)
+            part = self.outgoing(compute())
+        total = self.sum_in_place(part, to_root=True)
+        return total if self.rank else to_host(total)
 
     def sum_of(self, compute: Callable[[], Floats], size: int) -> Floats:
         """The sum over ranks of a vector; if computing it fails anywhere, the error everywhere."""
-        if self.size == 1:
-            return compute()
-        failure = None
-        try:
+        part = np.zeros(size)
+        with self.caught() as failures:
             part = compute()
-        except Exception as error:
-            part, failure = np.zeros(size), error
-        total = self.sum(np.append(part, failure is not None))
+        total = self.sum(np.append(part, len(failures)))
         if total[-1]:
-            raise self.shared_error(failure) from failure
+            raise self.shared_error(*failures)
         return total[:-1]
+
+    @contextmanager
+    def caught(self) -> Iterator[list[Exception]]:
+        """Put an error in the block into the list, for the caller to report in its next sum.
+
+        A lone process raises it. The block itself must not communicate.
+        """
+        failures: list[Exception] = []
+        try:
+            yield failures
+        except Exception as error:
+            if self.size == 1:
+                raise
+            failures.append(error)
 
     @contextmanager
     def agreed(self) -> Iterator[None]:
@@ -96,24 +164,21 @@ class Communicator:
 
         The block itself must not communicate.
         """
-        if self.size == 1:
+        with self.caught() as failures:
             yield
-            return
-        failure = None
-        try:
-            yield
-        except Exception as error:
-            failure = error
-        if self.sum(np.array([float(failure is not None)]))[0]:
-            raise self.shared_error(failure) from failure
+        if self.size > 1 and self.sum(np.array([float(len(failures))]))[0]:
+            raise self.shared_error(*failures)
 
-    def shared_error(self, failure: Exception | None) -> BaseException:
+    def shared_error(self, failure: Exception | None = None) -> BaseException:
         """The first failing rank's error, naming that rank unless all failed alike. Collective."""
+        failure = None if isinstance(failure, PeerFailedError) else failure
         reports = self.collect(None if failure is None else portable(failure))
         rank, (kind, message) = next((i, report) for i, report in enumerate(reports) if report)
         if any(report != (kind, message) for report in reports) and not message.startswith("rank "):
             message = f"rank {rank}: {message}"
-        return mark_shared(kind(message))
+        error = kind(message)
+        error.__cause__ = failure
+        return mark_shared(error)
 
     def require_same(self, values: Mapping[str, Any]) -> None:
         """Raise a ValueError on every rank if a named value differs from rank 0's."""

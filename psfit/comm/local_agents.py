@@ -30,7 +30,7 @@ def run_agents(n_agents: int, agent: Callable[[Any], T]) -> list[T]:
 
     def run(rank: int) -> None:
         try:
-            results[rank] = agent(ThreadCommunicator(post, rank))
+            results[rank] = agent(ThreadCommunicator(post, rank, list(range(n_agents))))
         except BaseException as error:
             errors.append(error)
         finally:
@@ -60,7 +60,7 @@ class _Post:
     """A queue for each ordered pair of agents."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.interrupted = size, False
+        self.interrupted = False
         self._queues: list[list[SimpleQueue[bytes | None]]] = [
             [SimpleQueue() for _ in range(size)] for _ in range(size)
         ]
@@ -82,9 +82,10 @@ class _Post:
 class ThreadCommunicator(Communicator):
     """One of the agents of `run_agents`."""
 
-    def __init__(self, post: _Post, rank: int) -> None:
+    def __init__(self, post: _Post, agent: int, members: list[int]) -> None:
         super().__init__()
-        self._post, self.rank, self.size = post, rank, post.size
+        self._post, self._members = post, members
+        self.rank, self.size = members.index(agent), len(members)
 
     def sum(self, array: Floats) -> Floats:
         return self._share(self._total(array))
@@ -103,14 +104,25 @@ class ThreadCommunicator(Communicator):
     def share_of_cores(self) -> int:
         return 1
 
+    def split(self, colours: list[int]) -> Communicator:
+        pairs = zip(self._members, colours, strict=True)
+        members = [agent for agent, colour in pairs if colour == colours[self.rank]]
+        return ThreadCommunicator(self._post, self._members[self.rank], members)
+
     def links(self, neighbours: list[int]) -> Links:
         def exchange(messages: list[bytes]) -> list[bytes]:
             self.count(sum(map(len, messages)))
             for other, message in zip(neighbours, messages, strict=True):
-                self._post.put(self.rank, other, message)
-            return [self._post.get(other, self.rank) for other in neighbours]
+                self._put(other, message)
+            return [self._get(other) for other in neighbours]
 
         return Links(exchange)
+
+    def _put(self, other: int, message: bytes) -> None:
+        self._post.put(self._members[self.rank], self._members[other], message)
+
+    def _get(self, other: int) -> bytes:
+        return self._post.get(self._members[other], self._members[self.rank])
 
     def _total(self, array: Floats) -> Floats:
         self.count(8 * array.size)
@@ -119,14 +131,14 @@ class ThreadCommunicator(Communicator):
     def _gather(self, value: T) -> list[T]:
         """All agents' values on rank 0, and its own elsewhere."""
         if self.rank:
-            self._post.put(self.rank, 0, pickle.dumps(value))
+            self._put(0, pickle.dumps(value))
             return [value]
-        return [value, *(pickle.loads(self._post.get(other, 0)) for other in range(1, self.size))]
+        return [value, *(pickle.loads(self._get(other)) for other in range(1, self.size))]
 
     def _share(self, value: T) -> T:
         if self.rank:
-            return pickle.loads(self._post.get(0, self.rank))
+            return pickle.loads(self._get(0))
         message = pickle.dumps(value)
         for other in range(1, self.size):
-            self._post.put(0, other, message)
+            self._put(other, message)
         return value

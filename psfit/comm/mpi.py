@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from psfit.comm.base import Communicator, Links, Traffic
+from psfit.comm.gpu_sums import choose_gpu_sums
 from psfit.comm.launch import (
     MPIUnavailableError,
     abort_job_on_uncaught_error,
@@ -16,6 +17,7 @@ from psfit.comm.launch import (
 )
 from psfit.kernels import threads
 from psfit.kernels.arrays import Floats
+from psfit.kernels.device import Device
 
 T = TypeVar("T")
 
@@ -96,6 +98,18 @@ class MPICommunicator(Communicator):
         payload = pickle.dumps(value)
         self.count(len(payload))
         return [pickle.loads(item) for item in self._comm.allgather(payload)]
+
+    def nodes(self) -> list[int]:
+        host = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED)
+        lowest = host.allreduce(self.rank, self._mpi.MIN)
+        host.Free()
+        return self.collect(lowest)
+
+    def split(self, colours: list[int]) -> Communicator:
+        return connect(self._comm.Split(colours[self.rank], self.rank))
+
+    def use_device(self, device: Device) -> None:
+        self.gpu_sums = choose_gpu_sums(self, self._mpi, self._comm, device)
 
     def links(self, neighbours: list[int]) -> Links:
         graph = self._comm.Create_dist_graph_adjacent(neighbours, neighbours, reorder=False)

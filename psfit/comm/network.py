@@ -113,7 +113,7 @@ class Network(Communicator):
         total = np.zeros(0)
         failures: list[Any] = []
         try:
-            total = np.array(compute(), dtype=np.float64)
+            total = np.array(self.outgoing(compute()), dtype=np.float64)
         except Exception as error:
             failures.append((self.rank, *portable(error)))
         for child in self._children:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from psfit.comm.base import Communicator
 from psfit.comm.launch import is_shared
 from psfit.kernels.arrays import Floats
+from psfit.kernels.device import to_host
 
 T = TypeVar("T")
 
@@ -22,9 +23,12 @@ class Team:
         self._routines = routines
 
     def sum(self, name: str, *args: Any) -> Floats:
-        """The sum over ranks of the array that a routine returns. It must not communicate."""
+        """The sum over ranks of the array that a routine returns, on the host.
+
+        The routine must not communicate.
+        """
         if self._comm.size == 1:
-            return self._routines[name](*args)
+            return to_host(self._routines[name](*args))
         return self._serve(*self._comm.broadcast(("sum", name, args)))
 
     def together(self, name: str, *args: Any) -> Any:

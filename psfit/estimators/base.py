@@ -8,15 +8,19 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
-from psfit.comm.mpi import connect
+from psfit.comm.base import Communicator
+from psfit.comm.grid import GridCommunicator, connect_any
+from psfit.estimators.blocks import own_columns
+from psfit.estimators.gpu_input import gpu_matrix, gpu_product, on_host
 from psfit.estimators.settings import Settings
 from psfit.estimators.training import Data, train
 from psfit.io.frames import as_pandas, has_text, table_of
 from psfit.io.model_file import Model
 from psfit.io.progress import log_step
 from psfit.kernels.arrays import Floats
+from psfit.kernels.device import is_on_gpu
 from psfit.problems.checks import require_choice, require_flag
 
 _MATRIX = {
@@ -43,6 +47,7 @@ class SparseLinearModel(BaseEstimator):
         include: Any = None,
         solver: Any = "auto",
         effort: str = "normal",
+        device: str = "auto",
         comm: Any = None,
         time_limit: float | None = None,
         warm_start: bool = False,
@@ -59,6 +64,7 @@ class SparseLinearModel(BaseEstimator):
         self.include = include
         self.solver = solver
         self.effort = effort
+        self.device = device
         self.comm = comm
         self.time_limit = time_limit
         self.warm_start = warm_start
@@ -73,10 +79,11 @@ class SparseLinearModel(BaseEstimator):
         ----------
         X : array, sparse matrix or data frame of shape (n_samples, n_features)
             Never changed. Text and categorical columns of a frame become indicator columns.
+            CuPy arrays and sparse matrices, and DLPack arrays on a GPU, are used where they are.
         y : array of shape (n_samples,)
         sample_weight : array of shape (n_samples,), optional
         """
-        comm, before = connect(self.comm), dict(vars(self))
+        comm, before = connect_any(self.comm), dict(vars(self))
         try:
             with comm.agreed():
                 require_choice("loss", self.loss, self._losses)
@@ -84,12 +91,13 @@ class SparseLinearModel(BaseEstimator):
                 settings = Settings(
                     **{field.name: getattr(self, field.name) for field in fields(Settings)}
                 )
-                data = self._training_data(X, y, sample_weight)
+                data = self._training_data(X, on_host(y), on_host(sample_weight), comm)
             warm = self.warm_start and self.__sklearn_is_fitted__()
             model = train(
                 data,
                 settings,
                 comm,
+                device=self.device,
                 n_threads=self.n_threads,
                 start=np.atleast_2d(self.coef_).T if warm else None,
                 progress=log_step if self.verbose else None,
@@ -114,18 +122,29 @@ class SparseLinearModel(BaseEstimator):
         encoding = self._model.encoding
         return np.array([encoding.name_of(j) for j in range(len(encoding.sources))], dtype=object)
 
-    def _training_data(self, X: Any, y: Any, sample_weight: Any) -> Data:
+    def _training_data(self, X: Any, y: Any, sample_weight: Any, comm: Communicator) -> Data:
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
+        X = on_host(X) if self.device == "cpu" else X
         frame, target = as_pandas(X), getattr(y, "name", None)
-        if frame is not None and has_text(frame):
+        least_columns = int(not isinstance(comm, GridCommunicator))
+        if is_on_gpu(X):
+            X = gpu_matrix(X)[0]
+            self.__dict__.pop("feature_names_in_", None)
+            if X.shape[1] < least_columns:
+                raise ValueError("X has 0 features, but at least 1 is required")
+        elif frame is not None and has_text(frame):
             X = table_of(validate_data(self, frame, skip_check_array=True))
         else:
             # NaN and infinity are found in the first pass, which has to read X anyway.
             X = validate_data(
-                self, X if frame is None else frame, ensure_all_finite=False, **_MATRIX
+                self,
+                X if frame is None else frame,
+                ensure_all_finite=False,
+                ensure_min_features=least_columns,
+                **_MATRIX,
             )
         names = self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
         y = self._checked_target(column_or_1d(np.asarray(y), warn=True))
@@ -160,11 +179,25 @@ class SparseLinearModel(BaseEstimator):
                 warnings.warn(message, UserWarning, stacklevel=3)
         elif encoding.levels:
             raise ValueError("X must be a data frame, since the model was fitted on text columns")
+        elif is_on_gpu(X):
+            return gpu_product(X, coef, used) + self.intercept_
         else:
             chosen = validate_data(self, X if frame is None else frame, reset=False, **_MATRIX)[
                 :, used
             ]
         return chosen @ coef[used] + self.intercept_
+
+    def _predictor_on_ranks(self, X: Any, comm: Communicator) -> Floats:
+        """`_linear_predictor` of this rank's rows, of which on a grid X is only a block."""
+        if not isinstance(comm, GridCommunicator):
+            return self._linear_predictor(X)
+        check_is_fitted(self)
+        X = gpu_matrix(X)[0] if is_on_gpu(X) else check_array(X, ensure_min_features=0, **_MATRIX)
+        coef = np.ravel(self.coef_)
+        coef = coef[own_columns(X.shape[1], len(coef), comm.node)]
+        used = np.flatnonzero(coef)
+        part = gpu_product(X, coef, used) if is_on_gpu(X) else X[:, used] @ coef[used]
+        return comm.node.sum(part) + self.intercept_
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "coef_")

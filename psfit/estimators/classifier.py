@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from sklearn.base import ClassifierMixin
 
-from psfit.comm.mpi import connect
+from psfit.comm.grid import connect_any
 from psfit.estimators.base import SparseLinearModel
+from psfit.estimators.gpu_input import on_host
 from psfit.estimators.settings import CLASSIFIER_L2
 from psfit.estimators.targets import checked_target, checked_weights, require_labels
 from psfit.kernels.arrays import Floats
@@ -49,6 +50,7 @@ class SparseClassifier(ClassifierMixin, SparseLinearModel):
         include: Any = None,
         solver: Any = "auto",
         effort: str = "normal",
+        device: str = "auto",
         comm: Any = None,
         time_limit: float | None = None,
         warm_start: bool = False,
@@ -66,6 +68,7 @@ class SparseClassifier(ClassifierMixin, SparseLinearModel):
             include=include,
             solver=solver,
             effort=effort,
+            device=device,
             comm=comm,
             time_limit=time_limit,
             warm_start=warm_start,
@@ -80,8 +83,7 @@ class SparseClassifier(ClassifierMixin, SparseLinearModel):
 
     def predict(self, X: Any) -> np.ndarray:
         """The likelier label of each row."""
-        positive = self._linear_predictor(X) > 0
-        return self.classes_[positive.astype(np.intp)]
+        return self._labels(self._linear_predictor(X))
 
     def predict_proba(self, X: Any) -> Floats:
         """The probability of each of `classes_`, shape (n_samples, 2)."""
@@ -91,15 +93,22 @@ class SparseClassifier(ClassifierMixin, SparseLinearModel):
         """The logarithm of `predict_proba`, accurate where that underflows."""
         return -np.logaddexp(0, np.outer(self._linear_predictor(X), [1.0, -1.0]))
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy over these rows."""
+        return super().score(X, on_host(y), on_host(sample_weight))
+
     def global_score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy over all ranks' rows. Collective, where `score` is local."""
-        comm = connect(self.comm)
+        comm = connect_any(self.comm)
         with comm.agreed():
-            predicted = self.predict(X)
-            weights = checked_weights(sample_weight, len(predicted))
-            correct = checked_target(y, len(predicted)) == predicted
+            predicted = self._labels(self._predictor_on_ranks(X, comm))
+            weights = checked_weights(on_host(sample_weight), len(predicted))
+            correct = checked_target(on_host(y), len(predicted)) == predicted
         right, total = comm.sum(np.array([weights @ correct, weights.sum()]))
         return float(right / total)
+
+    def _labels(self, eta: Floats) -> np.ndarray:
+        return self.classes_[(eta > 0).astype(np.intp)]
 
     def _checked_target(self, y: np.ndarray) -> np.ndarray:
         require_labels(y)

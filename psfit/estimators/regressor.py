@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from sklearn.base import RegressorMixin
 
-from psfit.comm.mpi import connect
+from psfit.comm.grid import connect_any
 from psfit.estimators.base import SparseLinearModel
+from psfit.estimators.gpu_input import on_host
 from psfit.estimators.targets import checked_target, checked_weights, finite_numbers
 from psfit.kernels.arrays import Floats
 
@@ -39,8 +40,12 @@ class SparseRegressor(RegressorMixin, SparseLinearModel):
     effort : "low", "normal" or "high", default "normal"
         How long the search for a better subset goes on. It is counted in work and not in seconds,
         so results repeat.
-    comm : None, "world" or an mpi4py communicator
-        With a communicator, X and y are this rank's rows and `fit` is collective.
+    device : "auto", "cpu" or "cuda", default "auto"
+        "auto" leaves X on a GPU if it is on one, and otherwise takes a working GPU if the problem
+        is large enough to gain and fits. "cuda" raises an error that says what is missing.
+    comm : None, "world", an mpi4py communicator or a `psfit.Grid`
+        With a communicator, X and y are this rank's rows and `fit` is collective. With a grid, X
+        is this rank's block of rows and columns.
     time_limit : float, optional
         Seconds after which the search returns its best model. The first model is always finished.
     warm_start : bool, default False
@@ -79,13 +84,17 @@ class SparseRegressor(RegressorMixin, SparseLinearModel):
         """The predicted target of each row."""
         return self._linear_predictor(X)
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R^2 over these rows."""
+        return super().score(X, on_host(y), on_host(sample_weight))
+
     def global_score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R^2 over all ranks' rows. Collective, where `score` is local."""
-        comm = connect(self.comm)
+        comm = connect_any(self.comm)
         with comm.agreed():
-            predicted = self.predict(X)
-            weights = checked_weights(sample_weight, len(predicted))
-            y = finite_numbers("y", checked_target(y, len(predicted)))
+            predicted = self._predictor_on_ranks(X, comm)
+            weights = checked_weights(on_host(sample_weight), len(predicted))
+            y = finite_numbers("y", checked_target(on_host(y), len(predicted)))
         total, weighted = comm.sum(np.array([weights.sum(), weights @ y]))
         errors = np.array([y - predicted, y - weighted / total])
         unexplained, variation = comm.sum(errors**2 @ weights)

@@ -90,6 +90,7 @@ def summary(result: Result) -> dict[str, Any]:
         "method": result.method,
         "n_samples": result.n_samples,
         "passes": result.passes,
+        "device": result.device,
         "timings": result.timings,
         "traffic": asdict(result.traffic),
     }
@@ -158,6 +159,7 @@ def _parse(document: dict[str, Any]) -> Model:
         warnings=list(stored["warnings"]),
         timings=dict(stored["timings"]),
         traffic=Traffic(**stored["traffic"]),
+        device=str(stored.get("device", "cpu")),
     )
     return Model(
         loss, encoding, chosen, classes, document["target"], dict(document["settings"]), result

@@ -1,7 +1,8 @@
 """Array routines, called as ``kernels.name(...)``.
 
 Each is specified by its NumPy form in `reference` and has a Numba form in `compiled`. Numba is
-used unless it cannot be imported or ``PSFIT_KERNELS=numpy`` is set.
+used unless it cannot be imported or ``PSFIT_KERNELS=numpy`` is set. Those that a GPU runs too are
+in `cuda`, and are called as ``device.kernels.name(...)``.
 """
 
 import os

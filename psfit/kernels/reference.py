@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psfit.kernels.arrays import TIE, Floats, Indices
+from psfit.kernels.device import device_of
 
 __all__ = [
     "best_partner",
@@ -17,9 +18,11 @@ __all__ = [
     "block_gains",
     "condition_blocks",
     "dense_moments",
+    "dense_times",
     "entry_gains",
     "first_best",
     "gather",
+    "l0_proximal",
     "logistic_rows",
     "pivot_in",
     "pivot_out",
@@ -50,6 +53,15 @@ def dense_moments(X: NDArray[Any], shift: Floats, weights: Floats, values: Float
             sums[1] += (weighted * block).sum(axis=0)
             sums[2] += values[rows] @ block
     return sums
+
+
+def dense_times(X: NDArray[Any], shift: Floats, coef: Floats) -> Floats:
+    """``(X - shift) @ coef`` for a vector `coef`, in float64."""
+    out = np.empty(len(X))
+    step = max(1, _BLOCK_ENTRIES // max(1, X.shape[1]))
+    for start in range(0, len(X), step):
+        out[start : start + step] = (X[start : start + step] - shift) @ coef
+    return out
 
 
 def gather(
@@ -117,6 +129,15 @@ def top_k(values: Floats, k: int) -> Indices:
     return np.flatnonzero(chosen)
 
 
+def l0_proximal(vector: Floats, starts: Indices, k: int) -> tuple[Floats, Floats]:
+    """`vector` with all but its `top_k` longest groups zeroed, and that at unit group lengths."""
+    lengths = np.sqrt(np.add.reduceat(vector * vector, starts[:-1]))
+    chosen = np.zeros(len(lengths), dtype=bool)
+    chosen[top_k(lengths, k)] = True
+    kept = vector * np.repeat(chosen, np.diff(starts))
+    return kept, kept / np.repeat(np.where(lengths > 0, lengths, 1.0), np.diff(starts))
+
+
 def first_best(values: Floats, slack: float) -> int:
     """The lowest position whose value is within `slack` of the largest."""
     return int(np.argmax(values >= values.max() - slack))
@@ -166,37 +187,41 @@ def pivot_in(
 
     For the support ``S = active[:size]`` of ``b'Gb/2 - c'b``: ``H = inv(G_SS)``, ``b = H c_S``,
     ``A = H G_S.``, ``r = c - b'G_S.`` and ``d = diag(G) - colsum(A * G_S.)``.
+
+    This and `pivot_out` also run on CuPy arrays, where a single entry is a view until it is copied.
     """
+    xp = device_of(A).xp
     rest = row - row[active[:size]] @ A[:size]
-    pivot = d[column]
-    link = np.append(A[:size, column], -1.0)
+    pivot = d[column].copy()
+    link = xp.concatenate([A[:size, column], xp.full(1, -1.0)])
     step = r[column] / pivot
     A[size] = H[size] = H[:, size] = b[size] = 0.0
-    A[: size + 1] -= np.outer(link, rest / pivot)
-    H[: size + 1, : size + 1] += np.outer(link, link / pivot)
+    A[: size + 1] -= xp.outer(link, rest / pivot)
+    H[: size + 1, : size + 1] += xp.outer(link, link / pivot)
     b[: size + 1] -= step * link
     r -= step * rest
     d -= rest * rest / pivot
     r[column] = d[column] = 0.0
     active[size] = column
-    return float(step * step * pivot / 2)
+    return step * step * pivot / 2
 
 
 def pivot_out(
     A: Floats, H: Floats, b: Floats, r: Floats, d: Floats, active: Indices, size: int, slot: int
 ) -> float:
     """Remove ``active[slot]``, moving the last member there; return the objective's rise."""
-    pivot, coef, row = H[slot, slot], b[slot], A[slot].copy()
+    xp = device_of(A).xp
+    pivot, coef, row = H[slot, slot].copy(), b[slot].copy(), A[slot].copy()
     link = H[:size, slot] / pivot
     r += coef / pivot * row
     d += row * row / pivot
-    A[:size] -= np.outer(link, row)
-    H[:size, :size] -= np.outer(link, link * pivot)
+    A[:size] -= xp.outer(link, row)
+    H[:size, :size] -= xp.outer(link, link * pivot)
     b[:size] -= coef * link
     last = size - 1
     A[slot], b[slot], active[slot], H[slot] = A[last], b[last], active[last], H[last]
     H[:, slot] = H[:, last]
-    return float(coef * coef / pivot / 2)
+    return coef * coef / pivot / 2
 
 
 def entry_gains(r: Floats, d: Floats, floor: Floats) -> Floats:

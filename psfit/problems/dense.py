@@ -1,21 +1,23 @@
-"""A dense design matrix of any memory layout, in float32 or float64."""
+"""A dense design matrix of any memory layout, in float32 or float64, on either device."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from psfit import kernels
 from psfit.kernels import threads
 from psfit.kernels.arrays import Floats, Indices, lies_by_columns
+from psfit.kernels.device import device_of, to_host
 from psfit.problems.design import Reads
 from psfit.problems.scratch import Scratch
 
 # A block of this many entries stays in cache between being gathered and being multiplied.
 _BLOCK_ENTRIES = 1 << 17
+# On a GPU a block must instead be large enough to hide the launches.
+_GPU_BLOCK_ENTRIES = 1 << 25
 # With fewer rows than this in a block, adding up the products costs more than forming them.
 _PRODUCT_ROWS = 1024
 # Centring after a product loses as many digits as the centre, in standard deviations, has.
@@ -39,15 +41,15 @@ class DenseDesign:
     @classmethod
     def of(cls, X: NDArray[Any], weights: Floats) -> "DenseDesign":
         """A view of X about its heaviest row, so that a constant column is exactly zero."""
-        n, p = X.shape
-        origin = X[np.argmax(weights)].astype(np.float64) if n else np.zeros(p)
-        return cls(
-            X, np.arange(p), origin, np.ones(p), Scratch(max(X.nbytes * 3 // 14, 1 << 23)), Reads()
-        )
+        (n, p), device = X.shape, device_of(X)
+        origin = device.get(X[int(np.argmax(weights))]).astype(np.float64) if n else np.zeros(p)
+        scratch = Scratch(device, device.spare_bytes(X))
+        return cls(X, np.arange(p), origin, np.ones(p), scratch, Reads(X.size))
 
     def __post_init__(self) -> None:
         self.shape = (len(self.X), len(self.columns))
         self.entries = self.X.size
+        self.device = device_of(self.X)
 
     def standardised(self, centre: Floats, factor: Floats) -> "DenseDesign":
         return replace(self, centre=centre, factor=factor)
@@ -60,7 +62,7 @@ class DenseDesign:
         if copy is None:
             return view
         view._count()
-        kernels.gather(self.X, 0, view.columns, centre, factor, np.ones(n), copy)
+        self.device.kernels.gather(self.X, 0, *view._view, self.device.xp.ones(n), copy)
         return DenseDesign(
             copy, np.arange(m), np.zeros(m), np.ones(m), self.scratch, Reads(), plain=True
         )
@@ -69,40 +71,45 @@ class DenseDesign:
         self._count()
         if self.plain and self.entries <= _BLOCK_ENTRIES:
             return self.X @ coef
-        out, scaled = np.empty((len(self.X), *coef.shape[1:])), (coef.T * self.factor).T
-        in_place = self._span is not None and self._whole
+        xp, (_, centre, factor) = self.device.xp, self._view
+        scaled, in_place = (coef.T * factor).T, self._span is not None and self._whole
+        if self._whole and not in_place and coef.ndim == 1:
+            return self.device.kernels.dense_times(self.X, centre, scaled)
+        out = xp.empty((len(self.X), *coef.shape[1:]))
 
         def fill(rows: slice) -> Floats:
             out[rows] = (
-                self.X[rows] @ scaled - self.centre @ scaled
-                if in_place
-                else self._block(rows) @ coef
+                self.X[rows] @ scaled - centre @ scaled if in_place else self._block(rows) @ coef
             )
             return np.zeros(0)
 
         self._sum_over_rows(fill, gathered=0 if in_place else self.shape[1])
         return out
 
-    def transposed_times(self, values: Floats) -> Floats:
-        if self._span is None and values.ndim == 1:
+    def transposed_times(self, values: Floats, *, rough: bool = False) -> Floats:
+        span = self._any_span if rough else self._span
+        if span is None and values.ndim == 1:
             return self.moments(values, values)[0]
         self._count()
-        if self._span is None:
+        if span is None:
             return self._sum_over_rows(
                 lambda rows: values[:, rows] @ self._block(rows), self.shape[1], len(values)
             )
         if self.plain and self.entries <= _BLOCK_ENTRIES:
             return values @ self.X
-        product = self._sum_over_rows(lambda rows: values[..., rows] @ self.X[rows, self._span], 0)
-        return self._standardise(product, values.sum(axis=-1, keepdims=True))
+        like_x = values.astype(self.X.dtype, copy=False)
+        product = self._sum_over_rows(lambda rows: like_x[..., rows] @ self.X[rows, span], 0)
+        totals = values.sum(axis=-1, keepdims=True)
+        return self._standardise(product.astype(np.float64, copy=False), totals)
 
     def moments(self, weights: Floats, values: Floats) -> Floats:
         self._count()
+        kernels, (_, centre, factor) = self.device.kernels, self._view
         if self._whole:
-            sums = kernels.dense_moments(self.X, self.centre, weights, values)
-            sums[1] *= self.factor
-            return sums * self.factor
-        origin = np.zeros(self.shape[1])
+            sums = kernels.dense_moments(self.X, centre, weights, values)
+            sums[1] *= factor
+            return sums * factor
+        origin = self.device.xp.zeros(self.shape[1])
         return self._sum_over_rows(
             lambda rows: kernels.dense_moments(
                 self._block(rows), origin, weights[rows], values[rows]
@@ -113,7 +120,7 @@ class DenseDesign:
     def gram(self, weights: Floats, left: "DenseDesign | None" = None) -> Floats:
         self._count()
         if left is None:
-            roots = np.sqrt(weights)
+            roots = self.device.xp.sqrt(weights)
 
             def square(rows: slice) -> Floats:
                 block = self._block(rows, roots)
@@ -135,12 +142,19 @@ class DenseDesign:
         product = self._sum_over_rows(cross, height + (0 if self._span else self.shape[1]), height)
         if not totals:
             return product
-        in_row_order = [total for _, total in sorted(totals, key=lambda item: item[0])]
-        return self._standardise(product, np.sum(in_row_order, axis=0)[:, None])
+        in_row_order = (total for _, total in sorted(totals, key=lambda item: item[0]))
+        return self._standardise(product, _total(in_row_order)[:, None])
 
     def first_non_finite(self, column: int) -> tuple[int, float] | None:
-        rows = np.flatnonzero(~np.isfinite(self.X[:, column]))
-        return (int(rows[0]), float(self.X[rows[0], column])) if len(rows) else None
+        entries = to_host(self.X[:, column])
+        rows = np.flatnonzero(~np.isfinite(entries))
+        return (int(rows[0]), float(entries[rows[0]])) if len(rows) else None
+
+    @cached_property
+    def _view(self) -> tuple[Indices, Floats, Floats]:
+        """`columns`, `centre` and `factor` on the device."""
+        put = self.device.put
+        return put(self.columns), put(self.centre), put(self.factor)
 
     @cached_property
     def _whole(self) -> bool:
@@ -150,10 +164,17 @@ class DenseDesign:
 
     @cached_property
     def _span(self) -> slice | None:
+        """`_any_span`, if that product would be in float64."""
+        return self._any_span if self.X.dtype == np.float64 else None
+
+    @cached_property
+    def _any_span(self) -> slice | None:
         """A range of X's columns that BLAS can multiply in place of gathered blocks, if any."""
         if self.plain:
             return slice(0, self.shape[1])
-        if not (self.shape[1] and self.X.dtype == np.float64 and self.X.flags.forc):
+        if not (self.shape[1] and self.X.flags.forc):
+            return None
+        if self.device.is_gpu and not self._whole:  # CuPy would copy the range
             return None
         span = slice(int(self.columns.min()), int(self.columns.max()) + 1)
         filled = self.shape[1] >= 0.75 * (span.stop - span.start)
@@ -168,8 +189,9 @@ class DenseDesign:
             return product
         if not self._whole:
             product = product.take(self.columns - self.columns.min(), axis=-1)
-        product -= totals * self.centre
-        product *= self.factor
+        _, centre, factor = self._view
+        product -= totals * centre
+        product *= factor
         return product
 
     def _sum_over_rows(
@@ -180,6 +202,9 @@ class DenseDesign:
         The task gathers `gathered` columns, and forms a product with `height` rows, if any.
         """
         n, width = self.shape
+        if self.device.is_gpu:
+            room = min(_GPU_BLOCK_ENTRIES, self.scratch.limit // 32)
+            return _sum_of_blocks(task, 0, n, room // max(gathered, width) if gathered else n)
         entries = n * width * (1 + height // 16)
         if height:  # each thread holds two products, and together they must fit in spare memory
             entries = min(
@@ -195,19 +220,21 @@ class DenseDesign:
             step = max(step, min(max(_PRODUCT_ROWS, 2 * height), max(height, affordable)))
         if step >= n and entries < threads.ENTRIES_PER_THREAD:
             return task(slice(0, n))
-
-        def over(first: int, last: int) -> Floats:
-            starts = range(first, max(last, first + 1), max(step, 1))
-            return _total(task(slice(start, min(start + starts.step, last))) for start in starts)
-
+        over = partial(_sum_of_blocks, task, step=step)
         return _total(iter(threads.split(over, n, entries, products=True)))
 
     def _block(self, rows: slice, scale: Floats | None = None) -> Floats:
         """``scale[rows, None] * Z[rows]``, laid out like X."""
-        scale = np.ones(rows.stop - rows.start) if scale is None else scale[rows]
-        block = np.empty((len(scale), self.shape[1]), order="F" if lies_by_columns(self.X) else "C")
-        kernels.gather(self.X, rows.start, self.columns, self.centre, self.factor, scale, block)
+        xp, order = self.device.xp, "F" if lies_by_columns(self.X) else "C"
+        scale = xp.ones(rows.stop - rows.start) if scale is None else scale[rows]
+        block = xp.empty((len(scale), self.shape[1]), order=order)
+        self.device.kernels.gather(self.X, rows.start, *self._view, scale, block)
         return block
+
+
+def _sum_of_blocks(task: Callable[[slice], Floats], first: int, last: int, step: int) -> Floats:
+    starts = range(first, max(last, first + 1), max(step, 1))
+    return _total(task(slice(start, min(start + starts.step, last))) for start in starts)
 
 
 def _total(parts: Iterator[Floats]) -> Floats:

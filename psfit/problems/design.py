@@ -1,19 +1,22 @@
 """One rank's rows of the design matrix, seen as ``Z = (X - centre) * factor``.
 
 Everything that reads X goes through this interface, and is made of kernels and matrix products
-on blocks of rows. Z itself is never formed.
+on blocks of rows. Z itself is never formed. Products take and return arrays on the design's device,
+and do not wait for it; `centre`, `factor` and column numbers are on the host.
 """
 
 from dataclasses import dataclass
 from typing import Protocol, Self
 
 from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.device import Device
 
 
 @dataclass
 class Reads:
-    """Entries of the caller's X read so far, by a design and its selections."""
+    """Entries of the caller's X that this rank holds, and that its designs have read so far."""
 
+    held: int = 0
     entries: int = 0
 
 
@@ -27,6 +30,7 @@ class Design(Protocol):
     #: first sums of squares accurate.
     centre: Floats
     reads: Reads
+    device: Device
 
     def standardised(self, centre: Floats, factor: Floats) -> Self:
         """The same X under another centre and factor."""
@@ -41,8 +45,11 @@ class Design(Protocol):
     def times(self, coef: Floats) -> Floats:
         """``Z @ coef``, for a vector (p,) or a few of them (p, q)."""
 
-    def transposed_times(self, values: Floats) -> Floats:
-        """``values @ Z``, for a vector (n,) or a few of them (q, n)."""
+    def transposed_times(self, values: Floats, *, rough: bool = False) -> Floats:
+        """``values @ Z``, for a vector (n,) or a few of them (q, n).
+
+        A `rough` product may be in the precision of X, where all others are in float64.
+        """
 
     def moments(self, weights: Floats, values: Floats) -> Floats:
         """``weights'Z``, ``weights'Z^2`` and ``values'Z`` in one pass, shape (3, p)."""

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from psfit.kernels.arrays import DEPENDENT, Floats
+from psfit.kernels.device import device_of
 
 Solve = Callable[[Floats], Floats]
 
@@ -50,6 +51,17 @@ class Cholesky:
     def inverse_root(self) -> Floats:
         """R such that ``R'R`` is the inverse of ``matrix[kept][:, kept]``."""
         return lapack.dtrtri(self._lower, lower=True)[0] if len(self.kept) else np.empty((0, 0))
+
+
+def shifted_solver(matrix: Floats, shift: Floats | float) -> Solve:
+    """A solver for ``matrix + diag(shift)``, on the matrix's device, for a positive `shift`."""
+    device, shifted = device_of(matrix), matrix.copy()
+    shifted.reshape(-1)[:: len(shifted) + 1] += shift
+    if not device.is_gpu:
+        return Cholesky(shifted)
+    # Triangular solves are serial, while a product with the inverse keeps a GPU busy.
+    inverse = device.xp.linalg.inv(shifted)
+    return lambda right: inverse @ right
 
 
 def conjugate_gradients(times: Solve, size: int, max_steps: int = 200) -> Solve:

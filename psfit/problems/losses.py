@@ -5,8 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
-from psfit import kernels
 from psfit.kernels.arrays import Floats
+from psfit.kernels.device import device_of
 
 
 class Loss(Protocol):
@@ -22,7 +22,7 @@ class Loss(Protocol):
         """The eta that minimises the loss over targets with this mean."""
 
     def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
-        """Value, slope and curvature in eta, each of shape (n,)."""
+        """Value, slope and curvature in eta, each of shape (n,), on the device of y."""
 
 
 class Squared:
@@ -37,7 +37,7 @@ class Squared:
 
     def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
         residual = eta - y
-        return residual * residual / 2, residual, np.ones(len(y))
+        return residual * residual / 2, residual, device_of(y).xp.ones(len(y))
 
 
 class Logistic:
@@ -51,7 +51,7 @@ class Logistic:
         return math.log(max(mean, 1e-300)) - math.log(max(1 - mean, 1e-300))
 
     def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
-        return kernels.logistic_rows(y, eta)
+        return device_of(y).kernels.logistic_rows(y, eta)
 
 
 LOSSES: dict[str, Loss] = {"squared": Squared(), "logistic": Logistic()}

@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 
 from psfit.comm.base import Communicator
+from psfit.comm.grid import GridCommunicator
 from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.device import HOST, Device
 from psfit.problems.dense import DenseDesign
 from psfit.problems.design import Design
 from psfit.problems.losses import Loss
 from psfit.problems.objective import LocalObjective
 from psfit.problems.sparse import SparseDesign
 from psfit.problems.sparsity import Sparsity
+from psfit.problems.split import SplitDesign
 
 # A spread below this share of the mean is rounding error.
 _CONSTANT = 8 * np.finfo(np.float64).eps
@@ -37,6 +40,8 @@ class Outline:
     #: Rows and stored entries of X on all ranks; zero if the objectives are the users' own.
     n_samples: int
     entries: int
+    #: Where this rank's arrays are; the one field that may differ between ranks.
+    device: Device = HOST
 
     def in_user_units(self, columns: Indices, theta: Floats) -> tuple[Floats, Floats]:
         """Coefficients (features, outputs) and intercepts (outputs,) for theta on `columns`."""
@@ -62,7 +67,7 @@ class Problem(Outline):
     """A loss on sharded rows.
 
     Solvers always see unit-variance columns; ``standardize=False`` changes only `ridge`. Every
-    field but `local` is the same on all ranks.
+    other field but `local` is the same on all ranks.
     """
 
     local: LocalObjective
@@ -81,7 +86,8 @@ class Problem(Outline):
         return super().internal(coef) / self.factor[self.sparsity.columns]
 
     def passes(self) -> float:
-        return self.local.design.reads.entries / max(1, self.local.design.entries)
+        reads = self.local.design.reads
+        return reads.entries / max(1, reads.held)
 
     def may_separate(self) -> bool:
         return self.local.loss.classifies and not self.ridge.any()
@@ -101,14 +107,18 @@ def build_problem(
     groups: Indices | None = None,
     forced: Sequence[int] = (),
     names: Sequence[str] | None = None,
+    device: Device = HOST,
 ) -> Problem:
     """Check X and find its moments and the first gradient, in a single pass. Collective.
 
-    X is this rank's rows, as a float array or a SciPy sparse matrix.
+    X is this rank's rows, as a float array or a sparse matrix, on the host or already on `device`.
     """
     with comm.agreed():
         weights = np.ones(len(y)) if weights is None else weights
-        design: Design = (DenseDesign if isinstance(X, np.ndarray) else SparseDesign).of(X, weights)
+        kind = SparseDesign if hasattr(X, "tocsc") else DenseDesign
+        design: Design = kind.of(device.upload(X), weights)
+        if isinstance(comm, GridCommunicator):
+            design = SplitDesign.of(design, comm.node)
     with np.errstate(over="ignore", invalid="ignore"):
         sums = np.array([len(y), design.entries, weights.sum(), weights @ y])
     n_samples, entries, total_weight, total_y = comm.sum(sums)
@@ -117,25 +127,24 @@ def build_problem(
             raise ValueError("X has 0 samples, but at least 1 is required")
         if not 0 < total_weight < np.inf:
             raise ValueError("sample_weight must have a finite sum, and not be all zero")
-    weights = weights / total_weight
 
     constant = loss.best_constant(total_y / total_weight) if fit_intercept else 0.0
     offset, null_theta = (constant, []) if loss.quadratic else (0.0, [constant] * fit_intercept)
     with comm.agreed(), np.errstate(over="ignore", invalid="ignore"):
-        y = y - offset
-        values, slopes, _ = loss.derivatives(y, np.full(len(y), constant - offset))
-        objective, slopes = weights @ values, weights * slopes
+        y, weights = device.put(y) - offset, device.put(weights) / total_weight
+        values, slopes, _ = loss.derivatives(y, device.xp.full(len(y), constant - offset))
+        slopes = weights * slopes
+        totals = device.xp.stack([weights @ values, weights.sum(), slopes.sum()])
+        objective, share, slope = device.get(totals)
         if not np.isfinite(objective):
             raise ValueError("y has values too large to square in float64: rescale it")
-        moments = design.moments(weights, slopes)
+        moments = device.get(design.moments(weights, slopes))
         _require_finite(design, moments[1], names)
 
-    centre, variance, gradient = _merge(
-        design.centre, moments, weights, slopes, comm, fit_intercept
-    )
+    centre, variance, gradient = _merge(design.centre, moments, share, slope, comm, fit_intercept)
     null_objective = comm.sum(np.array([objective]))[0]
     if loss.quadratic and null_objective <= (_CONSTANT * offset) ** 2:
-        null_objective, y, gradient = 0.0, np.zeros_like(y), np.zeros_like(gradient)
+        null_objective, y, gradient = 0.0, device.xp.zeros_like(y), np.zeros_like(gradient)
     spread = np.sqrt(np.maximum(variance, 0))
     usable = spread > np.maximum(_CONSTANT * np.abs(centre), 1e-150)
     factor = np.divide(1, spread, out=np.zeros_like(spread), where=usable)
@@ -162,6 +171,7 @@ def build_problem(
         null_gradient=gradient * factor,
         n_samples=int(n_samples),
         entries=int(entries),
+        device=device,
     )
 
 
@@ -186,21 +196,23 @@ def non_finite_message(argument: str, value: float, place: str) -> str:
 def _merge(
     origin: Floats,
     moments: Floats,
-    weights: Floats,
-    slopes: Floats,
+    share: float,
+    slope: float,
     comm: Communicator,
     centred: bool,
 ) -> tuple[Floats, Floats, Floats]:
-    """Global centre, mean square about it and gradient, from each rank's sums about its origin."""
+    """Global centre, mean square about it and gradient, from each rank's sums about its origin.
+
+    `share` and `slope` are the sums of this rank's weights and of its weighted slopes.
+    """
     first, second, product = moments
-    share = weights.sum()
     centre = comm.sum(share * origin + first) if centred else np.zeros(len(origin))
     gap = origin - centre if share else np.zeros(len(origin))
     with np.errstate(over="ignore", invalid="ignore"):
         about_centre = [
             first + share * gap,
             second + gap * (2 * first + share * gap),
-            product + gap * slopes.sum(),
+            product + gap * slope,
         ]
         residue, square, gradient = comm.sum(np.array(about_centre))
     with comm.agreed():

@@ -6,21 +6,32 @@ import numpy as np
 
 from psfit.kernels.arrays import Floats
 from psfit.problems import newton
-from psfit.problems.factor import Cholesky, Solve, conjugate_gradients
+from psfit.problems.factor import Solve, conjugate_gradients, shifted_solver
 from psfit.problems.objective import LocalObjective
 
 Proximal = Callable[[Floats, float], Floats]
 
 # Wider than this, a rank's Hessian is applied and not formed.
 _LARGEST_LOCAL_HESSIAN = 2048
+# A `SteppedProximal` takes this many steps with a factorised Hessian, and this many without.
+_NEWTON_STEPS, _CONJUGATE_STEPS = 3, 25
 
 
-def proximal_of(objective: LocalObjective, ridge: Floats, accuracy: float) -> Proximal:
-    """The proximal step of ``objective + x' diag(ridge) x / 2``, to a relative `accuracy`."""
+def proximal_of(
+    objective: LocalObjective, ridge: Floats, accuracy: float, *, in_lockstep: bool = False
+) -> Proximal:
+    """The proximal step of ``objective + x' diag(ridge) x / 2``, on the objective's device.
+
+    It is found to a relative `accuracy`, unless a test of that would mean waiting for a GPU or
+    could part ranks that work `in_lockstep`.
+    """
+    device, ridge = objective.device, objective.device.put(ridge)
     if objective.loss.quadratic and objective.size <= _LARGEST_LOCAL_HESSIAN:
-        _, slopes, curvatures = objective.row_terms(np.zeros(objective.size))
-        hessian = objective.hessian(curvatures) + np.diag(ridge)
+        _, slopes, curvatures = objective.row_terms(device.xp.zeros(objective.size))
+        hessian = objective.hessian(curvatures) + device.xp.diag(ridge)
         return QuadraticProximal(hessian, -objective.gradient(slopes))
+    if device.is_gpu or in_lockstep:
+        return SteppedProximal(objective, ridge)
     return NewtonProximal(objective, ridge, accuracy)
 
 
@@ -33,9 +44,7 @@ class QuadraticProximal:
 
     def __call__(self, centre: Floats, rho: float) -> Floats:
         if rho != self._rho:
-            shifted = self._hessian.copy()
-            shifted.flat[:: len(shifted) + 1] += rho
-            self._rho, self._solve = rho, Cholesky(shifted)
+            self._rho, self._solve = rho, shifted_solver(self._hessian, rho)
         return self._solve(self._linear + rho * centre)
 
 
@@ -52,8 +61,8 @@ class NewtonProximal:
         objective, ridge = self._objective, self._ridge
 
         def evaluate(x: Floats, with_hessian: bool) -> tuple[float, Floats, Solve | None]:
-            value, slopes, curvatures = objective.row_terms(x)
-            value += float(x @ (ridge * x) + rho * (x - centre) @ (x - centre)) / 2
+            loss, slopes, curvatures = objective.row_terms(x)
+            value = float(loss + (x @ (ridge * x) + rho * (x - centre) @ (x - centre)) / 2)
             gradient = objective.gradient(slopes) + ridge * x + rho * (x - centre)
             return value, gradient, self._solver(curvatures, ridge + rho) if with_hessian else None
 
@@ -71,10 +80,64 @@ class NewtonProximal:
     def _solver(self, curvatures: Floats, shift: Floats) -> Solve:
         objective = self._objective
         if objective.size <= _LARGEST_LOCAL_HESSIAN:
-            return Cholesky(objective.hessian(curvatures) + np.diag(shift))
+            return shifted_solver(objective.hessian(curvatures), shift)
         return conjugate_gradients(
             lambda v: objective.hessian_times(curvatures, v) + shift * v, objective.size
         )
+
+
+class SteppedProximal:
+    """A fixed number of steps from the last answer, with no branch that depends on the data.
+
+    Directions are Polak-Ribiere conjugate gradients, preconditioned by a recent Hessian if that is
+    small enough. The exact answer is a fixed point, so an ADMM around it has the same ones.
+    """
+
+    def __init__(self, objective: LocalObjective, ridge: Floats) -> None:
+        self._objective, self._ridge, self._xp = objective, ridge, objective.device.xp
+        self._point, self._eta = self._xp.zeros(objective.size), self._xp.zeros(len(objective.y))
+        self._factorised = objective.size <= _LARGEST_LOCAL_HESSIAN
+        self._solve: Solve = lambda gradient: gradient
+        self._rho, self._calls = np.nan, 0
+        self._move_by(0.0, 0.0)
+
+    def __call__(self, centre: Floats, rho: float) -> Floats:
+        objective, xp, shift = self._objective, self._xp, self._ridge + rho
+        self._calls += 1
+        # The curvature changes fast at first, and hardly at all later.
+        stale = rho != self._rho or self._calls.bit_count() == 1
+        if self._factorised and stale:
+            self._solve = shifted_solver(objective.hessian(self._curvatures), shift)
+        self._rho, last = rho, None
+        for _ in range(_NEWTON_STEPS if self._factorised else _CONJUGATE_STEPS):
+            gradient = self._gradient + shift * self._point - rho * centre
+            direction = steepest = -self._solve(gradient)
+            if last:
+                old_gradient, old_direction, old_size = last
+                share = (old_gradient - gradient) @ steepest / (old_size + 1e-300)
+                direction = steepest + xp.clip(share, 0.0, 1.0) * old_direction
+            last = gradient, direction, -(gradient @ steepest)
+            change = objective.predict(direction)
+            curvature = (self._curvatures * change) @ change + (shift * direction) @ direction
+            length = self._damped(-(gradient @ direction) / (curvature + 1e-300), change)
+            self._move_by(length * direction, length * change)
+        return self._point
+
+    def _damped(self, length: Floats, change: Floats) -> Floats:
+        """A Newton step along a line, shortened so that it is sure to descend.
+
+        That holds for a loss whose curvature changes by at most a factor e when eta moves by one
+        (Bach, Self-concordant analysis for logistic regression, 2010).
+        """
+        if self._objective.loss.quadratic or not len(change):
+            return length
+        reach = self._xp.abs(length * change).max() + 1e-300
+        return length * (self._xp.log1p(reach) / reach)
+
+    def _move_by(self, step: Floats | float, change: Floats | float) -> None:
+        self._point, self._eta = self._point + step, self._eta + change
+        _, slopes, self._curvatures = self._objective.terms_at(self._eta)
+        self._gradient = self._objective.gradient(slopes)
 
 
 class SmoothProximal:

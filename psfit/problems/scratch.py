@@ -1,14 +1,14 @@
 """The memory that copies of columns may use."""
 
-import numpy as np
-
 from psfit.kernels.arrays import Floats
+from psfit.kernels.device import Device
 
 
 class Scratch:
     """Named buffers within one limit. Reusing them spares the page faults of fresh memory."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, device: Device, limit: int) -> None:
+        self._device = device
         #: In bytes.
         self.limit = limit
         self._buffers: dict[str, Floats] = {}
@@ -20,5 +20,9 @@ class Scratch:
             room = self.limit // 8 - sum(map(len, self._buffers.values()))
             if n * m > room:
                 return None
-            self._buffers[name] = np.empty(max(n * m, min(3 * n * m // 2, 3 * room // 4)))
+            try:
+                size = max(n * m, min(3 * n * m // 2, 3 * room // 4))
+                self._buffers[name] = self._device.xp.empty(size)
+            except MemoryError:  # another process on the same GPU has taken the room
+                return None
         return self._buffers[name][: n * m].reshape(m, n).T

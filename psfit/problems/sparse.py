@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from psfit import kernels
 from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.device import device_of
 from psfit.problems.design import Reads
 
 
@@ -24,29 +24,38 @@ class SparseDesign:
 
     @classmethod
     def of(cls, matrix: Any, weights: Floats) -> "SparseDesign":
-        """A copy of a SciPy matrix in which columns without a zero are shifted near zero.
+        """A copy of a SciPy or CuPy matrix in which columns without a zero are shifted near zero.
 
         Only such columns can lie far from zero compared with their spread, and shifting them
         costs no sparsity.
         """
         X = matrix.tocsc(copy=True).astype(np.float64, copy=False)
         X.sum_duplicates()
-        p = X.shape[1]
-        counts = stored = np.diff(X.indptr)
+        device, p = device_of(X.data), X.shape[1]
+        xp, starts = device.xp, device.get(X.indptr)
+        stored = np.diff(starts)
         if not weights.all():
-            stored = np.diff(np.append(0, np.cumsum((weights > 0)[X.indices]))[X.indptr])
+            before = xp.zeros(len(X.data) + 1, np.intp)
+            before[1:] = xp.cumsum(device.put(weights > 0)[X.indices])
+            stored = np.diff(device.get(before[X.indptr]))
         full = np.flatnonzero((stored == np.count_nonzero(weights)) & (stored > 0))
         removed = np.zeros(p)
         if len(full):
-            origin = X[[int(np.argmax(weights))]].toarray()[0, full]
+            heaviest = xp.zeros(len(weights))
+            heaviest[int(np.argmax(weights))] = 1.0
+            origin = device.get(device.kernels.sparse_transposed_times(X, heaviest))[full]
             removed[full] = np.where(np.isfinite(origin), origin, 0.0)
-            X.data -= np.repeat(removed, counts)
-        return cls(X, removed, removed, np.ones(p), Reads())
+            for column in full.tolist():
+                X.data[int(starts[column]) : int(starts[column + 1])] -= removed[column]
+        return cls(X, removed, removed, np.ones(p), Reads(len(X.data)))
 
     def __post_init__(self) -> None:
         self.shape: tuple[int, int] = self.X.shape
         self.entries = len(self.X.data)
-        self._shift = self.centre - self.removed
+        self.device = device_of(self.X.data)
+        self._kernels = self.device.kernels
+        self._shift: Floats = self.device.put(self.centre - self.removed)
+        self._factor: Floats = self.device.put(self.factor)
 
     @cached_property
     def _by_rows(self) -> Any:
@@ -56,51 +65,54 @@ class SparseDesign:
         return replace(self, centre=centre, factor=factor)
 
     def select(self, columns: Indices, keep_as: str | None = None) -> "SparseDesign":
-        X = self.X[:, columns]
+        X = self.X[:, self.device.put(columns)]
         self.reads.entries += len(X.data)
         parts = self.removed[columns], self.centre[columns], self.factor[columns]
         return SparseDesign(X, *parts, Reads())
 
     def times(self, coef: Floats) -> Floats:
         if coef.ndim == 2:
-            return np.column_stack([self.times(vector) for vector in coef.T])
+            return self.device.xp.stack([self.times(vector) for vector in coef.T], axis=1)
         self.reads.entries += self.entries
-        scaled = coef * self.factor
-        return kernels.sparse_times(self.X, scaled) - self._shift @ scaled
+        scaled = coef * self._factor
+        # cuSPARSE is fast, and repeats its rounding, only along the compressed axis.
+        X = self._by_rows if self.device.is_gpu else self.X
+        return self._kernels.sparse_times(X, scaled) - self._shift @ scaled
 
-    def transposed_times(self, values: Floats) -> Floats:
+    def transposed_times(self, values: Floats, *, rough: bool = False) -> Floats:
         if values.ndim == 2:
-            return np.stack(
-                [self.transposed_times(vector) for vector in np.ascontiguousarray(values)]
-            )
+            xp = self.device.xp
+            return xp.stack([self.transposed_times(row) for row in xp.ascontiguousarray(values)])
         self.reads.entries += self.entries
-        product = kernels.sparse_transposed_times(self.X, values)
-        return (product - values.sum() * self._shift) * self.factor
+        product = self._kernels.sparse_transposed_times(self.X, values)
+        return (product - values.sum() * self._shift) * self._factor
 
     def moments(self, weights: Floats, values: Floats) -> Floats:
         self.reads.entries += self.entries
-        first, second, product = sums = kernels.sparse_moments(self.X, weights, values)
+        first, second, product = sums = self._kernels.sparse_moments(self.X, weights, values)
         total = weights.sum()
         with np.errstate(invalid="ignore", over="ignore"):
             second += self._shift * (total * self._shift - 2 * first)
-            second *= self.factor
+            second *= self._factor
             first -= total * self._shift
             product -= values.sum() * self._shift
-            return sums * self.factor
+            return sums * self._factor
 
     def gram(self, weights: Floats, left: "SparseDesign | None" = None) -> Floats:
-        left = self if left is None else left
-        product = kernels.sparse_gram(left.X, weights, self._by_rows)
-        product *= left.factor[:, None]
-        product *= self.factor
+        left, stack = self if left is None else left, self.device.xp.stack
+        right = self.X if self.device.is_gpu else self._by_rows
+        product = self._kernels.sparse_gram(left.X, weights, right)
+        product *= left._factor[:, None]
+        product *= self._factor
         # With X_L and X_R uncentred: Z_L'W Z_R = X_L'W X_R - (X_L'w) shift_R' - shift_L (w'Z_R).
-        uncentred = kernels.sparse_transposed_times(left.X, weights) * left.factor
-        corrections = np.column_stack([uncentred, left._shift * left.factor])
-        product -= corrections @ [self._shift * self.factor, self.transposed_times(weights)]
+        uncentred = self._kernels.sparse_transposed_times(left.X, weights) * left._factor
+        corrections = stack([uncentred, left._shift * left._factor], axis=1)
+        product -= corrections @ stack([self._shift * self._factor, self.transposed_times(weights)])
         return product
 
     def first_non_finite(self, column: int) -> tuple[int, float] | None:
-        entries = slice(self.X.indptr[column], self.X.indptr[column + 1])
-        data, rows = self.X.data[entries], self.X.indices[entries]
+        get = self.device.get
+        entries = slice(*get(self.X.indptr[column : column + 2]).tolist())
+        data, rows = get(self.X.data[entries]), get(self.X.indices[entries])
         bad = np.flatnonzero(~np.isfinite(data))
         return (int(rows[bad[0]]), float(data[bad[0]])) if len(bad) else None

@@ -105,6 +105,12 @@ class Sparsity:
         lengths[: self.n_forced] = np.inf
         return kernels.top_k(lengths, self.k)
 
+    def project(self, vector: Floats) -> Floats:
+        """The l0 projection: `vector` with all but its `largest` groups zeroed."""
+        fixed = self.starts[self.n_forced]
+        free = vector[fixed:], self.starts[self.n_forced :] - fixed, self.k - self.n_forced
+        return np.append(vector[:fixed], kernels.l0_proximal(*free)[0])
+
 
 def group_numbers(name: str, labels: Any, size: int) -> Indices:
     """An integer for each of `size` labels of any kind, equal where they are."""

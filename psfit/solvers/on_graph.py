@@ -30,5 +30,9 @@ class OnGraph:
         """Set up the network. This is the last use of a global collective."""
         seed = comm.broadcast(driver.control.seed)
         with comm.agreed():
+            if comm.n_shards < comm.size:
+                raise ValueError(
+                    f"{type(self).__name__} needs whole rows; only BiCADMM takes a Grid"
+                )
             graph = Graph.build(self.graph, comm.size, seed)
         return Network.over(comm, graph, numbers=numbers, drop_rate=self.drop_rate, seed=seed)

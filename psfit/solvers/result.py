@@ -31,7 +31,8 @@ class Step:
 class Result:
     """An answer and how it was reached.
 
-    Ranks differ only in `timings`, `traffic`, `state`, and in `coef` where each owns its variables.
+    Ranks differ only in `device`, `timings`, `traffic`, `state`, and in `coef` where each owns
+    its variables.
     """
 
     #: In the user's units; shapes (features, outputs) and (outputs,).
@@ -52,6 +53,8 @@ class Result:
     #: Seconds by phase.
     timings: dict[str, float] = field(default_factory=dict, repr=False)
     traffic: Traffic = field(default_factory=Traffic)
+    #: Where this rank's X was: "cpu", or such as "cuda:0".
+    device: str = "cpu"
 
     #: The multipliers of a coupled problem's inequalities and then its equalities.
     prices: Floats | None = field(default=None, repr=False)

@@ -1,8 +1,8 @@
 """Numba kernels. `psfit.kernels.reference` documents what each computes."""
 
-from psfit.kernels.compiled.dense import dense_moments, gather
+from psfit.kernels.compiled.dense import dense_moments, dense_times, gather
 from psfit.kernels.compiled.logistic import logistic_rows
-from psfit.kernels.compiled.projection import bilinear_step, first_best, top_k
+from psfit.kernels.compiled.projection import bilinear_step, first_best, l0_proximal, top_k
 from psfit.kernels.compiled.sparse import (
     sparse_gram,
     sparse_moments,
@@ -25,9 +25,11 @@ __all__ = [
     "block_gains",
     "condition_blocks",
     "dense_moments",
+    "dense_times",
     "entry_gains",
     "first_best",
     "gather",
+    "l0_proximal",
     "logistic_rows",
     "pivot_in",
     "pivot_out",

@@ -74,6 +74,32 @@ def _moments_by_columns(Xt: NDArray[Any], shift: Floats, weights: Floats, values
     return sums
 
 
+def dense_times(X: NDArray[Any], shift: Floats, coef: Floats) -> Floats:
+    X, out = _read_only(X), np.zeros(len(X))
+    kernel, source = (_times_by_columns, X.T) if lies_by_columns(X) else (_times_by_rows, X)
+    threads.split(lambda a, z: kernel(source, a, shift, coef, out[a:z]), len(X), X.size)
+    return out
+
+
+@jit
+def _times_by_rows(X: NDArray[Any], start: int, shift: Floats, coef: Floats, out: Floats) -> None:
+    for i in range(len(out)):
+        row, total = X[start + i], 0.0
+        for j in range(len(coef)):
+            total += (row[j] - shift[j]) * coef[j]
+        out[i] = total
+
+
+@jit
+def _times_by_columns(
+    Xt: NDArray[Any], start: int, shift: Floats, coef: Floats, out: Floats
+) -> None:
+    for j in range(len(coef)):
+        column, origin, weight = Xt[j, start : start + len(out)], shift[j], coef[j]
+        for i in range(len(out)):
+            out[i] += (column[i] - origin) * weight
+
+
 def gather(
     X: NDArray[Any],
     start: int,

@@ -45,6 +45,21 @@ def top_k(values: Floats, k: int) -> Indices:
 
 
 @jit
+def l0_proximal(vector: Floats, starts: Indices, k: int) -> tuple[Floats, Floats]:
+    lengths = np.zeros(len(starts) - 1)
+    for group in range(len(lengths)):
+        for j in range(starts[group], starts[group + 1]):
+            lengths[group] += vector[j] * vector[j]
+        lengths[group] = np.sqrt(lengths[group])
+    kept, directions = np.zeros(len(vector)), np.zeros(len(vector))
+    for group in top_k(lengths, k):
+        if lengths[group] > 0:
+            for j in range(starts[group], starts[group + 1]):
+                kept[j], directions[j] = vector[j], vector[j] / lengths[group]
+    return kept, directions
+
+
+@jit
 def first_best(values: Floats, slack: float) -> int:
     best, place = -np.inf, 0
     for j in range(len(values)):

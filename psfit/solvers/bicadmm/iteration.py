@@ -1,13 +1,14 @@
 """The iteration of Olama et al., arXiv 2405.16267; docs/bicadmm.md gives its equations."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from psfit import kernels
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.device import HOST, Device
 from psfit.problems.proximal import Proximal
 from psfit.problems.sparsity import Sparsity
 from psfit.solvers.driver import Driver
@@ -53,7 +54,10 @@ class Schedule:
 
 
 class Iteration:
-    """One run over `sparsity`, for ranks whose losses together have about this `curvature`."""
+    """One run over `sparsity`, for ranks whose losses together have about this `curvature`.
+
+    The vectors stay on `device`, which is waited for once in an iteration.
+    """
 
     def __init__(
         self,
@@ -62,16 +66,17 @@ class Iteration:
         curvature: float,
         schedule: Schedule,
         comm: Communicator,
+        device: Device = HOST,
     ) -> None:
         self._sparsity, self._lead, self._curvature = sparsity, n_intercepts, curvature
-        self._schedule, self._comm = schedule, comm
+        self._schedule, self._comm, self._device = schedule, comm, device
         # The intercept and forced groups stay outside the bilinear step.
-        self._free = sparsity.restrict(np.arange(sparsity.n_forced, len(sparsity)))
-        self._fixed = n_intercepts + int(sparsity.starts[sparsity.n_forced])
+        free = sparsity.starts[sparsity.n_forced :]
+        self._starts, self._fixed = device.put(free - free[0]), n_intercepts + int(free[0])
         self._budget = sparsity.k - sparsity.n_forced
-        zeros = np.zeros(n_intercepts + len(sparsity.columns))
-        rho_c = schedule.rho_c or curvature / (2 * comm.size)
-        rho_b = schedule.rho_b or 0.2 * comm.size * rho_c / max(1, len(sparsity) - sparsity.k)
+        zeros = device.xp.zeros(n_intercepts + len(sparsity.columns))
+        rho_c = schedule.rho_c or curvature / (2 * comm.n_shards)
+        rho_b = schedule.rho_b or 0.2 * comm.n_shards * rho_c / max(1, len(sparsity) - sparsity.k)
         self.state = State(0, zeros, zeros, zeros, zeros, 0.0, 0.0, rho_c, rho_b)
         self._mean_u = zeros
         self.converged = False
@@ -98,12 +103,13 @@ class Iteration:
             with self._comm.agreed():
                 if self._failure:
                     raise self._failure
-        return self._sparsity.largest(self.state.z[self._lead :])
+        return self._sparsity.largest(self._device.get(self.state.z)[self._lead :])
 
     def _report(self, callback: Callable[[State], None]) -> None:
         """Only some ranks may have a callback, so its error waits for the next all-reduce."""
+        state, get = self.state, self._device.get
         try:
-            callback(self.state)
+            callback(replace(state, x=get(state.x), z=get(state.z), u=get(state.u), s=get(state.s)))
         except Exception as error:
             if self._comm.size == 1:
                 raise
@@ -111,53 +117,52 @@ class Iteration:
 
     def _step(self, proximal: Proximal) -> dict[str, float]:
         """Advance the state and return its relative residuals; nothing if rank 0 said to stop."""
-        comm, old, failure = self._comm, self.state, self._failure
-        try:
+        comm, device, old, x = self._comm, self._device, self.state, self.state.x
+        xp, n_shards = device.xp, comm.n_shards
+        with comm.caught() as failures:
             x = proximal(old.z - old.u, old.rho_c)
-        except Exception as error:
-            if comm.size == 1:
-                raise
-            x, failure = old.x, error
+            if self._failure:
+                raise self._failure
         away = x - old.z
-        extras = [away @ away, failure is not None, *self._decisions * (comm.rank == 0)]
-        total = comm.sum(np.concatenate([x + old.u, extras]))
-        spread, failed, stop, rho_c, rho_b = total[-5:].tolist()
+        news = device.put(np.array([len(failures), *self._decisions * (comm.rank == 0)]))
+        total = comm.sum_in_place(xp.concatenate([x + old.u, (away @ away)[None], news]))
+
+        # The step is taken before the news is read, so that one transfer brings both.
+        w = total[:-5] / n_shards
+        z, s, t = self._bilinear_step(w)
+        move, mean_away = z - old.z, w - self._mean_u - old.z
+        products = [t, z @ s, z @ z, move @ move, move @ mean_away]
+        numbers = device.get(xp.concatenate([total[-5:], *(item[None] for item in products)]))
+        spread, failed, stop, rho_c, rho_b, t, along, size, moved, drift = numbers.tolist()
         if failed:
-            raise comm.shared_error(failure) from failure
+            raise comm.shared_error(*failures)
         if stop:
             self._stop = True
             return {}
 
-        w, fixed = total[:-5] / comm.size, self._fixed
-        z, s, t = w.copy(), np.zeros(len(w)), 0.0
-        if len(self._free):
-            ratio = old.rho_b / (comm.size * old.rho_c)
-            z[fixed:], t = kernels.bilinear_step(
-                w[fixed:], old.s[fixed:], old.v, ratio, self._free.starts
-            )
-            s[fixed:] = self._signs(z[fixed:])
-        bilinear = float(z @ s) - t
+        bilinear = along - t
         u, v = (old.u + x - z) * (old.rho_c / rho_c), (old.v + bilinear) * (old.rho_b / rho_b)
         self.state = State(old.iteration + 1, x, z, u, s, t, v, rho_c, rho_b)
-
-        # The mean of |x_i - z|^2 follows from that of |x_i - old z|^2, without another message.
-        move, mean_away = z - old.z, w - self._mean_u - old.z
         self._mean_u = (w - z) * (old.rho_c / rho_c)
-        consensus = max(spread / comm.size + float(move @ (move - 2 * mean_away)), 0.0)
-        scale = max(float(z @ z), 1e-300)
+        # The mean of |x_i - z|^2 follows from that of |x_i - old z|^2, without another message.
+        consensus = max(spread / n_shards + moved - 2 * drift, 0.0)
+        scale = max(size, 1e-300)
         return {
             "consensus": (consensus / scale) ** 0.5,
-            "dual": (float(move @ move) / scale) ** 0.5 * comm.size * old.rho_c / self._curvature,
+            "dual": (moved / scale) ** 0.5 * n_shards * old.rho_c / self._curvature,
             "bilinear": abs(bilinear) / scale**0.5,
         }
 
-    def _signs(self, z: Floats) -> Floats:
-        """z's unit directions on its longest groups, and zero elsewhere."""
-        lengths = self._free.lengths(z)
-        kept = kernels.top_k(lengths, self._budget)
-        inverse = np.zeros(len(lengths))
-        inverse[kept] = 1 / np.maximum(lengths[kept], 1e-300)
-        return z * (np.repeat(inverse, self._free.sizes) if self._free.grouped else inverse)
+    def _bilinear_step(self, w: Floats) -> tuple[Floats, Floats, Any]:
+        """The next z, s and t."""
+        xp, kernels = self._device.xp, self._device.kernels
+        old, fixed, starts = self.state, self._fixed, self._starts
+        z, s, t = w.copy(), xp.zeros(len(w)), 0.0
+        if fixed < len(w):
+            ratio = old.rho_b / (self._comm.n_shards * old.rho_c)
+            z[fixed:], t = kernels.bilinear_step(w[fixed:], old.s[fixed:], old.v, ratio, starts)
+            s[fixed:] = kernels.l0_proximal(z[fixed:], starts, self._budget)[1]
+        return z, s, xp.asarray(t)
 
     def _next_penalties(
         self, consensus: float, dual: float, bilinear: float
@@ -167,7 +172,7 @@ class Iteration:
         if not schedule.adapt:
             return rho_c, rho_b
         if bilinear > schedule.tol:
-            rho_b = min(rho_b * _COMMIT, 10 * self._comm.size * rho_c)
+            rho_b = min(rho_b * _COMMIT, 10 * self._comm.n_shards * rho_c)
         if state.iteration % _BALANCE_EVERY == 0 and state.iteration <= _BALANCE_UNTIL:
             if consensus > _IMBALANCE * dual:
                 rho_c *= 2

@@ -9,7 +9,8 @@ import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.comm.team import Team
-from psfit.kernels.arrays import Indices
+from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.device import HOST
 from psfit.problems.checks import require_choice, require_flag, require_integer, require_number
 from psfit.problems.consensus import ConsensusProblem
 from psfit.problems.factor import LARGEST_FACTOR
@@ -25,6 +26,9 @@ from psfit.solvers.search.model import QuadraticModel
 from psfit.solvers.search.oracle import Fit, Oracle
 from psfit.solvers.search.shard import Shard
 from psfit.solvers.search.subset_search import SubsetSearch
+
+# On a Gram block with fewer columns, a GPU's launches would take longer than the host's arithmetic.
+_DEVICE_GRAM_COLUMNS = 768
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,8 +176,10 @@ class _Run:
         curvature = max(float(np.median(model.expansion.diagonal[places])), 1e-100)
         with self._driver.phase("admm"):
             if on_gram and len(places) <= 2 * LARGEST_FACTOR:
-                iteration = Iteration(core, 0, curvature, self._schedule, Communicator())
-                proximal = QuadraticProximal(model.rows(places)[:, places], model.terms[1][places])
+                device = self._problem.device if len(places) >= _DEVICE_GRAM_COLUMNS else HOST
+                iteration = Iteration(core, 0, curvature, self._schedule, Communicator(), device)
+                gram, linear = model.rows(places)[:, places], model.terms[1][places]
+                proximal = QuadraticProximal(device.put(gram), device.put(linear))
                 chosen, converged = iteration.run(proximal, self._driver), iteration.converged
             else:
                 chosen, converged = self.team.together("iterate", core, curvature)
@@ -181,10 +187,20 @@ class _Run:
         return core.ids[chosen]
 
     def _iterate_together(self, core: Sparsity, curvature: float) -> tuple[Indices, bool]:
-        comm, lead = self._comm, self._problem.local.n_intercepts
+        comm, device = self._comm, self._problem.device
+        lead, accuracy = self._problem.local.n_intercepts, max(self._settings.tol / 10, 1e-12)
+        # Where the all-reduce passes through the host, the rest of the iteration stays there.
+        place = device if comm.sums_without_waiting else HOST
         with comm.agreed():
-            ridge = np.append(np.zeros(lead), self._problem.ridge[core.columns]) / comm.size
+            ridge = np.append(np.zeros(lead), self._problem.ridge[core.columns]) / comm.n_shards
             objective = self._shard.restricted(core.columns)
-            proximal = proximal_of(objective, ridge, accuracy=max(self._settings.tol / 10, 1e-12))
-        iteration = Iteration(core, lead, curvature, self._schedule, comm)
-        return iteration.run(proximal, self._driver), iteration.converged
+            proximal = proximal_of(
+                objective, ridge, accuracy, in_lockstep=comm.n_shards < comm.size
+            )
+            iteration = Iteration(core, lead, curvature, self._schedule, comm, place)
+
+        def from_host(centre: Floats, rho: float) -> Floats:
+            return device.get(proximal(device.put(centre), rho))
+
+        chosen = iteration.run(proximal if place is device else from_host, self._driver)
+        return chosen, iteration.converged

@@ -1,6 +1,7 @@
 """Descent to a support that no addition or single trade improves."""
 
 from collections.abc import Collection, Iterable
+from functools import partial
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from psfit import kernels
 from psfit.kernels.arrays import Floats, Mask
 from psfit.problems.sparsity import Sparsity
 from psfit.solvers.driver import Driver
+from psfit.solvers.search.device_trades import suits_device, trade_on_device
 from psfit.solvers.search.gains import Gains, exit_costs
 from psfit.solvers.search.model import QuadraticModel
 from psfit.solvers.search.oracle import Fit, Oracle
@@ -136,4 +138,10 @@ class Descent:
             return None
         tableau.drop(gains.partner(group, slack))
         tableau.add(group)
+        if suits_device(tableau):  # one trade has helped, so more are likely
+            trade_on_device(tableau, partial(self._may_trade, tableau))
         return tableau
+
+    def _may_trade(self, tableau: Tableau) -> bool:
+        known = frozenset(tableau.groups) in self._optima
+        return not known and not self.driver.expired() and self.can_fall(tableau)

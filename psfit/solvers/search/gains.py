@@ -78,12 +78,9 @@ class Gains:
 
     @cached_property
     def _arrays(self) -> tuple[Floats, Floats, Floats, Floats, Floats, Floats, Indices]:
-        """The kernels' arguments, ending with the removable slots, highest column first."""
+        """The kernels' arguments."""
         tableau = self.tableau
-        slots = (-tableau.active[: tableau.size]).argsort()
-        if n_forced := tableau.sparsity.n_forced:
-            slots = slots[tableau.active[slots] >= n_forced]
-        return self.A, tableau.H, tableau.b, self.r, self.d, self.floor, slots
+        return self.A, tableau.H, tableau.b, self.r, self.d, self.floor, tableau.removable_slots()
 
     @cached_property
     def _group_trades(self) -> Floats:

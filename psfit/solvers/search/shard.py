@@ -24,14 +24,18 @@ class Point:
 
 
 class Shard:
-    """Answers requests about a local objective, remembering what successive ones share."""
+    """Answers requests about a local objective, remembering what successive ones share.
+
+    Requests come from the host. The answers stay on the objective's device until they are summed.
+    """
 
     def __init__(self, objective: LocalObjective) -> None:
         self._objective = self._focus = objective
+        self._device = objective.device
         self._focus_key = np.arange(objective.design.shape[1]).tobytes()
         self._place: Indices | None = None
         self._support: tuple[bytes, LocalObjective] | None = None
-        self._terms: tuple[bytes, tuple[float, Floats, Floats]] | None = None
+        self._terms: tuple[bytes, tuple[Floats, Floats, Floats]] | None = None
 
     def routines(self) -> dict[str, Callable[..., Any]]:
         """The requests that a team can make, by name."""
@@ -67,19 +71,20 @@ class Shard:
         """Value, gradient and optionally the Hessian in theta, end to end."""
         objective = self.restricted(point.columns)
         value, slopes, curvatures = self._row_terms(point)
-        parts = [np.array([value]), objective.gradient(slopes)]
+        parts = [value[None], objective.gradient(slopes)]
         if with_hessian:
             parts.append(objective.hessian(curvatures).ravel())
-        return np.concatenate(parts)
+        return self._device.xp.concatenate(parts)
 
     def slope(self, point: Point) -> Floats:
-        """The gradient in theta."""
-        objective = self.restricted(point.columns)
-        return objective.gradient(objective.row_terms(point.theta)[1])
+        """The gradient in theta, on the host."""
+        objective, device = self.restricted(point.columns), self._device
+        return device.get(objective.gradient(objective.row_terms(device.put(point.theta))[1]))
 
     def hessian_times(self, point: Point, direction: Floats) -> Floats:
         """The product of the Hessian in theta with `direction`."""
-        return self.restricted(point.columns).hessian_times(self._curvatures(point), direction)
+        objective = self.restricted(point.columns)
+        return objective.hessian_times(self._curvatures(point), self._device.put(direction))
 
     def gradient(self, point: Point) -> Floats:
         """The gradient in every coefficient."""
@@ -89,7 +94,7 @@ class Shard:
         """Rows ``h'Z``, ``h'Z^2`` and ``g'Z`` for curvatures h and slopes g; Z starts with ones."""
         _, slopes, curvatures = self._row_terms(point)
         design = self._objective.design if columns is None else self._view(columns)
-        sums = np.empty((3, 1 + design.shape[1]))
+        sums = self._device.xp.empty((3, 1 + design.shape[1]))
         sums[:2, 0], sums[2, 0] = curvatures.sum(), slopes.sum()
         sums[:, 1:] = design.moments(curvatures, slopes)
         return sums
@@ -101,8 +106,8 @@ class Shard:
 
     def sketch(self, point: Point, columns: Indices, mixing: Floats) -> Floats:
         """``mixing'`` times the Hessian's rows for `columns`, at the cost of those few rows."""
-        mixed = self._view(columns).times(mixing).T * self._curvatures(point)
-        return self._objective.design.transposed_times(mixed)
+        mixed = self._view(columns).times(self._device.put(mixing)).T * self._curvatures(point)
+        return self._objective.design.transposed_times(mixed, rough=True)
 
     def blocks(self, point: Point, columns: Indices, starts: Indices) -> Floats:
         """Each group's diagonal block of the Hessian, flattened end to end."""
@@ -112,7 +117,7 @@ class Shard:
             edges = starts[first : last + 1]
             gram = self.gram(point, None, columns[edges[0] : edges[-1]])
             parts += [gram[a:z, a:z].ravel() for a, z in pairwise(edges - edges[0])]
-        return np.concatenate(parts)
+        return self._device.xp.concatenate(parts)
 
     def _source(self, columns: Indices) -> tuple[LocalObjective, Indices]:
         if self._place is not None:
@@ -130,10 +135,11 @@ class Shard:
         source, places = self._source(columns)
         return source.design.select(places)
 
-    def _row_terms(self, point: Point) -> tuple[float, Floats, Floats]:
+    def _row_terms(self, point: Point) -> tuple[Floats, Floats, Floats]:
         key = point.columns.tobytes() + point.theta.tobytes()
         if self._terms is None or self._terms[0] != key:
-            self._terms = key, self.restricted(point.columns).row_terms(point.theta)
+            theta = self._device.put(point.theta)
+            self._terms = key, self.restricted(point.columns).row_terms(theta)
         return self._terms[1]
 
     def _curvatures(self, point: Point) -> Floats:

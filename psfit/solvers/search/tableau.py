@@ -64,6 +64,12 @@ class Tableau:
         """The members that are not forced, ascending."""
         return sorted(self.groups)[self.sparsity.n_forced :]
 
+    def removable_slots(self) -> Indices:
+        """The slots of `removable` where every group is one column, highest column first."""
+        slots = (-self.active[: self.size]).argsort()
+        n_forced = self.sparsity.n_forced
+        return slots[self.active[slots] >= n_forced] if n_forced else slots
+
     def idle(self) -> list[int]:
         """The removable members all of whose columns are redundant."""
         if not self._redundant:
@@ -95,7 +101,7 @@ class Tableau:
                 self._redundant.remove(place)
             else:
                 slot = self.active[: self.size].tolist().index(place)
-                self.objective += kernels.pivot_out(*self._arrays(), slot)
+                self.objective += float(kernels.pivot_out(*self._arrays(), slot))
                 self.size -= 1
                 self._work.move(self.size, len(self.r))
         for place in sorted(self._redundant):
@@ -107,7 +113,7 @@ class Tableau:
             self._redundant.add(place)
             return
         self._redundant.discard(place)
-        self.objective -= kernels.pivot_in(*self._arrays(), place, self.model.row(place))
+        self.objective -= float(kernels.pivot_in(*self._arrays(), place, self.model.row(place)))
         self.size += 1
         self._work.move(2 * self.size, len(self.r))
 

@@ -162,9 +162,7 @@ class Tracking:
 
     def _update_multiplier(self) -> dict[str, float]:
         lead, target = self._lead, self.x + self._u / self._rho
-        kept = lead + self._sparsity.entries(self._sparsity.largest(target[lead:]))
-        self._y = np.zeros(len(target))
-        self._y[:lead], self._y[kept] = target[:lead], target[kept]
+        self._y = np.append(target[:lead], self._sparsity.project(target[lead:]))
         self._u += self._rho * (self.x - self._y)
         self._rho = min(self._rho * _GROWTH, 1e6 * self._scales.typical)
         scale = max(float(np.linalg.norm(self.x)), 1e-300)

@@ -1,0 +1,173 @@
+"""Ranks in a grid: rows of X across nodes, and its columns across the ranks of a node."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any, TypeVar
+
+import numpy as np
+
+from psfit.comm.base import Communicator, PeerFailedError
+from psfit.comm.mpi import connect
+from psfit.kernels.arrays import Floats
+from psfit.kernels.device import Device, device_of, to_host
+
+T = TypeVar("T")
+
+
+class Grid:
+    """Ranks that each hold a block of X. Pass it to an estimator as `comm`. Collective.
+
+    The ranks of a node hold the same rows, with the same y and weights, and consecutive ranges
+    of the columns in the order of their ranks.
+
+    Parameters
+    ----------
+    comm : "world", an mpi4py communicator, or the one from `run_agents`
+    ranks_per_node : int, optional
+        Treat each run of this many consecutive ranks as a node. By default nodes are hosts.
+
+    Attributes
+    ----------
+    rank, size : int
+    shape : (int, int)
+        The number of nodes, and of ranks on this one.
+    position : (int, int)
+        This rank's node, and its place on that node.
+    """
+
+    rank: int
+    size: int
+    shape: tuple[int, int]
+    position: tuple[int, int]
+    _parts: tuple[Communicator, Communicator, Communicator]
+
+    def __init__(self, comm: Any = "world", *, ranks_per_node: int | None = None) -> None:
+        world = connect(comm)
+        world.require_same({"ranks_per_node": ranks_per_node})
+        with world.agreed():
+            count = 1 if ranks_per_node is None else ranks_per_node
+            if not isinstance(count, Integral) or count < 1 or world.size % count:
+                raise ValueError(
+                    f"ranks_per_node must be an integer that divides the {world.size} ranks, "
+                    f"not {ranks_per_node!r}"
+                )
+        leaders = world.nodes()
+        if ranks_per_node is not None:
+            leaders = [rank - rank % ranks_per_node for rank in range(world.size)]
+        own, distinct = leaders[world.rank], sorted(set(leaders))
+        self.rank, self.size = world.rank, world.size
+        self.shape = len(distinct), leaders.count(own)
+        self.position = distinct.index(own), leaders[: world.rank].count(own)
+        follows = [int(rank != leader) for rank, leader in enumerate(leaders)]
+        self._parts = world, world.split(leaders), world.split(follows)
+
+    def block(self, n_samples: int, n_features: int) -> tuple[slice, slice]:
+        """This rank's rows and columns in an even split of a matrix of this shape."""
+        sizes = zip((n_samples, n_features), self.position, self.shape, strict=True)
+        rows, columns = (slice(n * i // parts, n * (i + 1) // parts) for n, i, parts in sizes)
+        return rows, columns
+
+    def __repr__(self) -> str:
+        return f"<Grid of {self.shape[0]} x {self.shape[1]} ranks>"
+
+
+def connect_any(comm: Any) -> Communicator:
+    """`connect`, which also takes a `Grid`."""
+    if not isinstance(comm, Grid):
+        return connect(comm)
+    world, node, leaders = comm._parts
+    if comm.shape[0] == comm.size:
+        return connect(world)
+    return GridCommunicator(world, node, leaders, comm.shape[0])
+
+
+class Node:
+    """The ranks that share some rows. They may communicate inside `GridCommunicator.caught`.
+
+    Each exchange begins with a roll call. A rank that has failed answers the next one from the
+    end of its block, so that the others never wait for it.
+    """
+
+    def __init__(self, comm: Communicator) -> None:
+        self.comm, self.rank, self.size = comm, comm.rank, comm.size
+
+    def anyone_failed(self, failed: bool) -> bool:
+        """The roll call."""
+        return bool(self.comm.sum(np.array([float(failed)]))[0])
+
+    def sum(self, array: Floats) -> Floats:
+        """The sum over the node, on the array's device. May overwrite `array`."""
+        if self.size == 1:
+            return array
+        part = self.comm.outgoing(array)
+        if self.anyone_failed(False):
+            raise PeerFailedError
+        return device_of(array).put(self.comm.sum_in_place(part))
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        if self.anyone_failed(False):
+            raise PeerFailedError
+        return self.comm.collect(value)
+
+
+class GridCommunicator(Communicator):
+    """The ranks of a node compute the same sums over its rows, so only its first one's count."""
+
+    def __init__(
+        self, world: Communicator, node: Communicator, leaders: Communicator, n_nodes: int
+    ) -> None:
+        super().__init__()
+        self._world, node, self._leaders = parts = [copy.copy(c) for c in (world, node, leaders)]
+        for part in parts:
+            part.traffic = self.traffic
+        self.rank, self.size, self._n_nodes = world.rank, world.size, n_nodes
+        self.node, self._leads = Node(node), node.rank == 0
+
+    @property
+    def n_shards(self) -> int:
+        return self._n_nodes
+
+    def sum(self, array: Floats) -> Floats:
+        total = self._leaders.sum(array) if self._leads else np.zeros(array.shape)
+        return self.node.comm.sum(total)
+
+    def sum_to_root(self, array: Floats) -> Floats:
+        return self._leaders.sum_to_root(array) if self._leads else array
+
+    def broadcast(self, value: T) -> T:
+        return self._world.broadcast(value)
+
+    def collect(self, value: T) -> list[T]:
+        return self._world.collect(value)
+
+    def share_of_cores(self) -> int:
+        return self._world.share_of_cores()
+
+    def nodes(self) -> list[int]:
+        return self._world.nodes()
+
+    def use_device(self, device: Device) -> None:
+        for part, takes_part in ((self.node.comm, True), (self._leaders, self._leads)):
+            # An error is shared within the part first, and here with the other parts.
+            with self._world.agreed():
+                if takes_part:
+                    part.use_device(device)
+
+    def answer(self, compute: Callable[[], Floats]) -> Floats:
+        with self.agreed():
+            part = compute()
+            part = self._leaders.outgoing(part) if self._leads else part
+        total = self._leaders.sum_in_place(part, to_root=True) if self._leads else part
+        return total if self.rank else to_host(total)
+
+    @contextmanager
+    def caught(self) -> Iterator[list[Exception]]:
+        with super().caught() as failures:
+            yield failures
+        if failures and isinstance(failures[0], PeerFailedError):
+            return
+        if self.node.anyone_failed(bool(failures)) and not failures:
+            failures.append(PeerFailedError())

@@ -1,0 +1,1 @@
+"""GPUs, through CuPy. Nothing here is imported until a fit considers one."""

@@ -1,0 +1,145 @@
+"""One GPU: finding it, checking that it works, and moving arrays to it and back."""
+
+import os
+import platform
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from psfit.kernels.arrays import lies_by_columns
+from psfit.kernels.cuda import library
+from psfit.kernels.cuda.launchers import CudaKernels
+from psfit.kernels.cuda.library import GpuUnavailableError
+from psfit.kernels.device import Device
+
+# X goes up in pieces of this size, so that the host never holds a second copy.
+_UPLOAD_BYTES = 1 << 26
+
+
+class Gpu(Device):
+    """The GPU with this index among the visible ones. Work goes to CuPy's current stream."""
+
+    is_gpu = True
+
+    def __init__(self, cupy: Any, index: int) -> None:
+        self.xp, self.index, self.name = cupy, index, f"cuda:{index}"
+        self.identity = platform.node(), cupy.cuda.Device(index).pci_bus_id
+        self.kernels = CudaKernels(cupy)
+        self._pinned = library.load("cupyx").empty_pinned
+
+    def put(self, array: Any) -> Any:
+        return self.xp.asarray(array)
+
+    def get(self, array: Any) -> Any:
+        if isinstance(array, np.ndarray):
+            return array
+        if not array.size:
+            return np.empty(array.shape, array.dtype)
+        return array.get(out=self._pinned(array.shape, array.dtype))
+
+    def upload(self, X: Any) -> Any:
+        if not isinstance(X, np.ndarray):
+            sparse = library.load("cupyx.scipy.sparse")
+            if isinstance(X, self.xp.ndarray) or sparse.issparse(X):
+                return X
+            return (sparse.csc_matrix if X.format == "csc" else sparse.csr_matrix)(X)
+        if lies_by_columns(X):
+            return self.upload(X.T).T
+        copy = self.xp.empty(X.shape, X.dtype)
+        step = max(1, _UPLOAD_BYTES // max(1, X.shape[1] * X.itemsize))
+        for start in range(0, len(X) if X.size else 0, step):
+            copy[start : start + step].set(np.ascontiguousarray(X[start : start + step]))
+        return copy
+
+    def spare_bytes(self, X: Any) -> int:
+        return min(self.memory()[0] // 2, max(X.nbytes, 1 << 28))
+
+    def current(self) -> AbstractContextManager[Any]:
+        return self.xp.cuda.Device(self.index)
+
+    def wait(self) -> None:
+        """Wait for the work queued so far."""
+        self.xp.cuda.get_current_stream().synchronize()
+
+    def memory(self) -> tuple[int, int]:
+        """The bytes that this process can still allocate, and all of the device's."""
+        with self.current():
+            free, total = self.xp.cuda.runtime.memGetInfo()
+            pool = self.xp.get_default_memory_pool()
+            free += pool.free_bytes()
+            if limit := pool.get_limit():
+                free = min(free, limit - pool.used_bytes())
+        return free, total
+
+    def model(self) -> str:
+        """The maker's name for it."""
+        return self.xp.cuda.runtime.getDeviceProperties(self.index)["name"].decode()
+
+
+def gpu_at(index: int) -> Gpu:
+    """The GPU with this index."""
+    return _gpu(library.load("cupy"), index)
+
+
+_gpu = cache(Gpu)
+
+
+def visible_gpus() -> int:
+    """How many GPUs this process may use; without any, an error that says what is missing."""
+    cupy = library.load("cupy")
+    try:
+        if count := cupy.cuda.runtime.getDeviceCount():
+            return count
+        cause = "no device"
+    except RuntimeError as error:
+        cause = str(error)
+    if "InsufficientDriver" in cause:
+        raise GpuUnavailableError(
+            "no GPU can be used: the NVIDIA driver is missing, or is too old for the installed "
+            "CuPy. Check with `nvidia-smi`; a driver for CUDA 12 needs psfit's `cuda12` extra"
+        )
+    names = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+    masks = "".join(f"; {name} is {os.environ[name]!r}" for name in names if name in os.environ)
+    raise GpuUnavailableError(
+        f"no GPU is visible ({cause}{masks}). Under Slurm, ask for one with --gpus-per-node"
+    )
+
+
+def open_gpu(index: int | None = None) -> Gpu:
+    """A GPU that has run a kernel and each library: the current one, or that of a local rank.
+
+    Indices count the visible devices only, and wrap around. So they are right both when Slurm
+    shows a task all of its node's GPUs and when it shows it one.
+    """
+    count, cupy = visible_gpus(), library.load("cupy")
+    try:
+        gpu = gpu_at(cupy.cuda.runtime.getDevice() if index is None else index % count)
+        _try_out(gpu)
+    except Exception as error:
+        raise GpuUnavailableError(
+            f"the GPU cannot be used: {type(error).__name__}: {str(error).strip():.500}. If a CUDA "
+            "library is missing, psfit's `cuda13` and `cuda12` extras install them all"
+        ) from error
+    return gpu
+
+
+@cache
+def _try_out(gpu: Gpu) -> None:
+    with gpu.current():
+        square = gpu.put(np.eye(2))
+        sparse = library.load("cupyx.scipy.sparse").csr_matrix(square)
+        vector = sparse @ (gpu.xp.linalg.inv(square) @ square[0])
+        gpu.get(gpu.kernels.logistic_rows(vector, vector)[0])
+
+
+def adopt(data: Any) -> Any:
+    """A user's array on a GPU as a CuPy array over the same memory; a sparse matrix as it is."""
+    cupy = library.load("cupy")
+    if isinstance(data, cupy.ndarray) or hasattr(data, "tocsc"):
+        return data
+    if not hasattr(data, "__dlpack_device__"):
+        return cupy.asarray(data)
+    with cupy.cuda.Device(int(data.__dlpack_device__()[1])):
+        return cupy.from_dlpack(data)

@@ -1,0 +1,119 @@
+"""Choosing each rank's device for a fit, and refusing one that is too small."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from psfit.comm.base import Communicator
+from psfit.comm.launch import is_shared, mark_shared
+from psfit.kernels.cuda.gpu import Gpu, open_gpu
+from psfit.kernels.cuda.library import GpuUnavailableError
+from psfit.kernels.device import HOST, Device, device_of, is_on_gpu
+
+# Seconds on one core for each entry of X, and for each multiply-add of the working set's Gram
+# block; a loss that is not quadratic takes about three times as long.
+_PER_ENTRY, _PER_GRAM_TERM, _ITERATIVE = 5e-9, 5e-11, 3
+# Beyond this many threads, memory and not arithmetic sets the host's pace.
+_USEFUL_THREADS = 8
+# What a GPU costs before it gains anything: seconds to start, and to upload a byte.
+_START, _PER_BYTE = 1.0, 1e-10
+# Device memory beside X: float64 vectors over the rows, and bytes for blocks and libraries.
+_ROW_VECTORS, _WORKSPACE = 24, 1 << 28
+# A sparse entry with its index, as uploaded and in float64 copies by columns and by rows.
+_SPARSE_ENTRY_BYTES = 48
+_OUT_OF_MEMORY = "ALLOC_FAILED", "MemoryAllocation", "OUT_OF_MEMORY", "OutOfMemory"
+_REMEDIES = "Use more GPUs, a float32 X, or device='cpu'"
+
+
+def gains_from_gpu(X: Any, k: int, *, quadratic: bool, threads: int) -> bool:
+    """Whether the host would take longer over a fit than a GPU takes to start and receive X."""
+    n, p = X.shape
+    gram_terms = X.size / max(p, 1) * min(2 * k, p, 2 * n) ** 2
+    seconds = (_PER_ENTRY * X.size + _PER_GRAM_TERM * gram_terms) * (1 if quadratic else _ITERATIVE)
+    return seconds / min(threads, _USEFUL_THREADS) > _START + _PER_BYTE * _bytes_of(X)
+
+
+@contextmanager
+def on_device(request: str, X: Any, comm: Communicator, *, gains: bool) -> Iterator[Device]:
+    """This rank's device, which is current in the block. Collective.
+
+    Under "auto", X stays on a GPU if it is on one. Otherwise it goes to one if some rank `gains`
+    from that, and this rank's GPU works and has the room.
+    """
+    required = request == "cuda" or (request == "auto" and is_on_gpu(X))
+    if not any(comm.collect(required or (request == "auto" and gains))):
+        yield HOST
+        return
+    device = _choose(X, comm, required=required, allowed=request != "cpu")
+    with device.current():
+        comm.use_device(device)
+        try:
+            yield device
+        except (MemoryError, RuntimeError) as error:
+            starved = isinstance(error, MemoryError) or any(w in str(error) for w in _OUT_OF_MEMORY)
+            if not starved:
+                raise
+            explained = MemoryError(
+                f"the fit ran out of memory ({error}). Rank 0 has {_describe(X, device)}. "
+                f"{_REMEDIES}, or a smaller k"
+            )
+            if is_shared(error):
+                explained = comm.broadcast(explained)
+                mark_shared(explained)
+            raise explained from error
+
+
+def rank_on_node(comm: Communicator) -> int | None:
+    """This rank's place among those on its host; None for a lone process. Collective."""
+    nodes = comm.nodes()
+    return nodes[: comm.rank].count(nodes[comm.rank]) if comm.size > 1 else None
+
+
+def _choose(X: Any, comm: Communicator, *, required: bool, allowed: bool) -> Device:
+    index, gpu, free = rank_on_node(comm), None, 0
+    with comm.agreed():
+        if allowed and is_on_gpu(X):
+            holder = device_of(X.data if _is_sparse(X) else X)
+            assert isinstance(holder, Gpu)
+            index = holder.index
+        try:
+            gpu = open_gpu(index) if allowed else None
+            free = gpu.memory()[0] if gpu else 0
+        except GpuUnavailableError:
+            if required:
+                raise
+    own = _bytes_needed(X)
+    claims = comm.collect((gpu and gpu.identity, own))
+    sharers = [need for identity, need in claims if gpu and identity == gpu.identity]
+    with comm.agreed():
+        if gpu and required and sum(sharers) > free:
+            others = f" and {_size(sum(sharers) - own)} for other ranks" * (len(sharers) > 1)
+            raise MemoryError(
+                f"there is no room for {_describe(X, gpu)}: the fit needs {_size(own)}{others}, "
+                f"and {_size(free)} is free. {_REMEDIES}"
+            )
+    return gpu if gpu and sum(sharers) <= free else HOST
+
+
+def _is_sparse(X: Any) -> bool:
+    return hasattr(X, "tocsc")
+
+
+def _bytes_of(X: Any) -> int:
+    return X.data.nbytes + X.indices.nbytes if _is_sparse(X) else X.nbytes
+
+
+def _bytes_needed(X: Any) -> int:
+    """The least device memory for a fit, beyond what X holds there already."""
+    stored = _SPARSE_ENTRY_BYTES * X.size if _is_sparse(X) else X.nbytes
+    return stored - _bytes_of(X) * is_on_gpu(X) + 8 * _ROW_VECTORS * X.shape[0] + _WORKSPACE
+
+
+def _describe(X: Any, device: Device) -> str:
+    total = f" of {_size(device.memory()[1])}" if isinstance(device, Gpu) else ""
+    n, p = X.shape
+    return f"a {n:,} x {p:,} {X.dtype} X of {_size(_bytes_of(X))} on {device.name}{total}"
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
