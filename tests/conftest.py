@@ -8,6 +8,13 @@ from scipy import sparse
 from psfit import kernels
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A GPU machine may lack what the other tests import."""
+    if config.option.markexpr == "gpu" and collection_path.name.startswith("test_"):
+        return collection_path.parent.name != "gpu" or None
+    return None
+
+
 @pytest.fixture(scope="session")
 def data_dir():
     folder = os.environ.get("PSFIT_DATA")

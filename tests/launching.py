@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+# MPICH then treats the even and the odd ranks as two hosts.
+TWO_NODES = {"MPIR_CVAR_NUM_CLIQUES": "2"}
 _PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
 
 

@@ -5,6 +5,10 @@ import pytest
 from sklearn.exceptions import ConvergenceWarning
 
 from psfit import SparseRegressor
+from psfit.comm.base import Communicator
+from psfit.problems import proximal
+from psfit.problems.losses import LOSSES
+from psfit.problems.problem import build_problem
 from psfit.problems.synthetic import planted
 from psfit.solvers import BiCADMM
 from tests.truth import assert_same_model, estimator, problem
@@ -28,6 +32,19 @@ def test_the_bare_iteration_ends_on_the_refit_of_its_support():
     np.testing.assert_allclose(states[-1].z if model.fit(X, y) else None, model.coef_, atol=1e-8)
     last = [step for step in model.result_.history if step.phase == "admm"][-1]
     assert set(last.residuals) == {"consensus", "dual", "bilinear"}
+
+
+@pytest.mark.parametrize("widest_hessian", [5, 2048])
+@pytest.mark.parametrize("scale", [1.0, 300.0])
+def test_fixed_steps_settle_on_the_exact_proximal_point(monkeypatch, loss, widest_hessian, scale):
+    monkeypatch.setattr(proximal, "_LARGEST_LOCAL_HESSIAN", widest_hessian)
+    local = build_problem(*problem(loss), None, Communicator(), loss=LOSSES[loss], k=4, l2=0).local
+    ridge, centre = np.full(local.size, 0.01), scale * np.linspace(-1, 1, local.size)
+    stepped = proximal.SteppedProximal(local, ridge)
+    for _ in range(300):
+        x = stepped(centre, 0.1)
+    optimality = local.gradient(local.row_terms(x)[1]) + ridge * x + 0.1 * (x - centre)
+    np.testing.assert_allclose(optimality, 0, atol=1e-8)
 
 
 def test_the_bare_iteration_respects_groups_and_forced_columns(loss):

@@ -33,6 +33,7 @@ def test_dense_passes(rng, layout, dtype, n):
     for module in (reference, compiled):
         sums = module.dense_moments(X, shift, weights, values)
         assert_allclose(sums, [weights @ D, weights @ D**2, values @ D], rtol=1e-11)
+        assert_allclose(module.dense_times(X, shift, shift), D @ shift, rtol=1e-11)
         for order in "CF":
             out = np.empty((n - start, 3), order=order)
             module.gather(X, start, columns, shift[columns], np.full(3, 2.0), weights[start:], out)
@@ -61,6 +62,7 @@ def test_threads_change_nothing(rng, order):
         return [
             out,
             compiled.dense_moments(X, X[0].copy(), weights, weights),
+            compiled.dense_times(X, X[0].copy(), X[1].copy()),
             compiled.sparse_moments(S, weights, weights),
             compiled.sparse_transposed_times(S, weights),
             compiled.sparse_gram(S[:, :3], weights, S.tocsr()),
@@ -104,6 +106,14 @@ def test_top_k_gives_ties_to_the_lowest(module, rng, k):
     exact[[3, 30]], exact[[5, 6]] = np.inf, -np.inf
     rounded = exact * (1 + 1e-13 * rng.normal(size=50))
     assert_array_equal(module.top_k(rounded, k), np.sort(np.argsort(-exact, kind="stable")[:k]))
+
+
+@both
+def test_the_l0_proximal_step(module):
+    vector, starts = np.array([3.0, -4, 1, 0, 0, -5, 2]), np.array([0, 2, 3, 5, 6, 7])
+    assert_allclose(module.l0_proximal(vector, starts, 1)[0], [3, -4, 0, 0, 0, 0, 0])
+    assert_allclose(module.l0_proximal(vector, starts, 3)[1], [0.6, -0.8, 0, 0, 0, -1, 1])
+    assert_allclose(module.l0_proximal(vector, starts, 9)[1], [0.6, -0.8, 1, 0, 0, -1, 1])
 
 
 @both

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.launching import ROOT, psfit, run
+from tests.launching import ROOT, TWO_NODES, psfit, run
 
 pytestmark = pytest.mark.mpi
 
@@ -25,6 +25,12 @@ def scenario(name, ranks, *arguments):
 )
 def test_scenario(name, ranks):
     job = scenario(name, ranks)
+    assert job.returncode == 0, job.stderr
+    assert "all ranks passed" in job.stdout
+
+
+def test_columns_split_within_two_nodes():
+    job = run("-m", "tests.ranks.scenarios", "grid", ranks=4, env=TWO_NODES)
     assert job.returncode == 0, job.stderr
     assert "all ranks passed" in job.stdout
 
@@ -75,6 +81,12 @@ def test_doctor_reports_once():
     job = psfit("doctor", ranks=2)
     assert job.returncode == 0
     assert job.stdout.count("2 on 1 host") == 1
+
+
+def test_the_column_split_example():
+    job = run(ROOT / "examples" / "column_split.py", ranks=4)
+    assert "2 x 2 ranks" in job.stdout
+    assert "Chose [3, 700, 1200, 1999], with R^2 0.80" in job.stdout
 
 
 def test_the_example():

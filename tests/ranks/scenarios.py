@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,7 @@ from psfit.kernels import threads
 from psfit.problems.dense import DenseDesign
 from psfit.problems.synthetic import planted
 from psfit.solvers import BiCADMM, TrackingAL
+from tests.test_design import peak_bytes
 from tests.truth import assert_same_model, estimator, problem
 
 WORLD = MPI.COMM_WORLD
@@ -279,6 +281,26 @@ def networks():
     for solver in ("tracking", "bicadmm"):
         with pytest.raises(ValueError, match="rank 2: the problem's gradient returned NaN"):
             psfit.solve(task, solver, comm=WORLD)
+
+
+def grid():
+    """Two nodes of two ranks."""
+    grid = psfit.Grid()
+    assert (grid.shape, grid.position) == ((2, 2), (RANK % 2, RANK // 2))
+    for loss in LOSSES:
+        X, y = problem(loss, n=1500, p=1001, k=6)
+        rows, columns = grid.block(*X.shape)
+        for solver in ("auto", "bicadmm"):
+            alone = estimator(loss, 6, solver=solver, effort="low").fit(X, y)
+            model = clone(alone).set_params(comm=grid).fit(X[rows, columns], y[rows])
+            assert_same_model(model, alone)
+            assert_identical_on_all_ranks(model)
+
+        X, y = problem(loss, n=8000, p=3000, k=5)
+        rows, columns = grid.block(*X.shape)
+        block, model = X[rows, columns].copy(), estimator(loss, 5, effort="low", comm=grid)
+        del X
+        assert peak_bytes(partial(model.fit, block, y[rows])) < block.nbytes / 3
 
 
 def uncaught_on_one_rank():
