@@ -24,7 +24,7 @@ demo: setup
 
 # Waiting ranks spin, so the tests that start them get the machine to themselves.
 test: setup
-	"$(BIN)/python" -m pytest -m "not mpi and not gpu" --numprocesses 2 --dist worksteal
+	OPENBLAS_NUM_THREADS=1 "$(BIN)/python" -m pytest -m "not mpi and not gpu" --numprocesses 2 --dist worksteal
 	"$(BIN)/python" -m pytest -m "mpi and not gpu"
 
 lint: setup
@@ -36,12 +36,12 @@ lint: setup
 bench: $(VENV)/.peers
 	"$(BIN)/python" -m benchmarks $(ONLY)
 
-# This uses the active environment, since a GPU node often cannot install anything.
-gpu-check: export PATH := $(ACTIVE_PATH)
+# This prefers the active environment, since a GPU node often cannot install anything.
+gpu-check: export PATH := $(if $(shell $(PYTHON) -c "import cupy; print(1)" 2>/dev/null),$(ACTIVE_PATH),$(PATH))
 gpu-check:
-	$(PYTHON) -c "from psfit.kernels.cuda.gpu import open_gpu; print(open_gpu().model())"
-	$(PYTHON) -m pytest -m gpu
-	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m benchmarks.gpu --find
+	timeout 240 $(PYTHON) -m pytest -m gpu
+	timeout 220 $(PYTHON) -u -m benchmarks.gpu
 
 lock: setup
 	"$(BIN)/python" -m pip install --quiet uv

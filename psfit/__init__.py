@@ -7,13 +7,16 @@ from psfit._version import __version__ as __version__
 from psfit.comm.launch import abort_job_on_uncaught_error, launcher_size
 
 if TYPE_CHECKING:
-    from psfit import solvers
+    from psfit import losses, plots, solvers
     from psfit.comm.grid import Grid
     from psfit.comm.local_agents import run_agents
     from psfit.estimators.classifier import SparseClassifier
+    from psfit.estimators.cox import SparseCox
     from psfit.estimators.persistence import load, save
     from psfit.estimators.regressor import SparseRegressor
     from psfit.estimators.solving import solve
+    from psfit.estimators.studies import fit_path, selection_frequencies
+    from psfit.estimators.tuned import SparseClassifierCV, SparseCoxCV, SparseRegressorCV
     from psfit.io.frames import read
     from psfit.problems.aggregative import AggregativeProblem
     from psfit.problems.columns import ColumnSplitProblem
@@ -27,11 +30,19 @@ __all__ = [
     "CoupledProblem",
     "Grid",
     "SparseClassifier",
+    "SparseClassifierCV",
+    "SparseCox",
+    "SparseCoxCV",
     "SparseRegressor",
+    "SparseRegressorCV",
+    "fit_path",
     "load",
+    "losses",
+    "plots",
     "read",
     "run_agents",
     "save",
+    "selection_frequencies",
     "solve",
     "solvers",
 ]
@@ -44,20 +55,26 @@ _HOMES = {
     "CoupledProblem": "psfit.problems.coupled",
     "Grid": "psfit.comm.grid",
     "SparseClassifier": "psfit.estimators.classifier",
+    "SparseClassifierCV": "psfit.estimators.tuned",
+    "SparseCox": "psfit.estimators.cox",
+    "SparseCoxCV": "psfit.estimators.tuned",
     "SparseRegressor": "psfit.estimators.regressor",
+    "SparseRegressorCV": "psfit.estimators.tuned",
+    "fit_path": "psfit.estimators.studies",
     "load": "psfit.estimators.persistence",
     "read": "psfit.io.frames",
     "run_agents": "psfit.comm.local_agents",
     "save": "psfit.estimators.persistence",
+    "selection_frequencies": "psfit.estimators.studies",
     "solve": "psfit.estimators.solving",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "solvers":
-        return import_module("psfit.solvers")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
+    if name in __all__:
+        return import_module(f"psfit.{name}")
     raise AttributeError(f"module 'psfit' has no attribute {name!r}")
 
 

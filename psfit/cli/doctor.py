@@ -11,7 +11,6 @@ from importlib.metadata import PackageNotFoundError, version
 
 from psfit import kernels
 from psfit._version import __version__
-from psfit.cli.terminal import printable
 from psfit.comm.base import Communicator
 from psfit.comm.launch import MPIUnavailableError, launcher_rank, launcher_size
 from psfit.comm.mpi import connect, library_name
@@ -20,6 +19,7 @@ from psfit.kernels.cuda.gpu import open_gpu
 from psfit.kernels.cuda.library import GpuUnavailableError
 from psfit.kernels.device import HOST, Device
 from psfit.problems.placement import rank_on_node
+from psfit.text import printable
 
 _PACKAGES = ("numpy", "scipy", "numba", "scikit-learn", "pandas", "pyarrow", "mpi4py")
 

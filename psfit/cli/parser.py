@@ -20,12 +20,36 @@ def build_parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
     _fit_options(command("fit", "choose and fit at most k columns of a CSV file"))
+    path = command("path", "print the best model of every size")
+    _shared_options(path, "the largest size (default: up to 50)")
     _predict_options(command("predict", "predict each row of a CSV file with a saved model"))
     command("doctor", "show MPI, ranks, devices, BLAS and threads, and what to fix")
     return parser
 
 
 def _fit_options(parser: argparse.ArgumentParser) -> None:
+    output = _shared_options(parser, "the most columns to choose (default: k is chosen too)")
+    output.add_argument("--out", metavar="MODEL.json", help="save the model")
+    output.add_argument(
+        "--stability",
+        type=int,
+        metavar="N",
+        help="show how often each column is chosen in N half-samples",
+    )
+    choice = parser.add_argument_group("choosing k, and the ridge unless --l2 is given")
+    choice.add_argument("--max-k", type=int, metavar="K", help="try every size up to this")
+    choice.add_argument("--criterion", choices=["cv", "aic", "bic", "ebic"], help="default: cv")
+    choice.add_argument("--folds", type=int, metavar="N", help="shuffled folds for cv (default: 5)")
+    choice.add_argument(
+        "--one-standard-error",
+        action="store_true",
+        help="take the smallest k within one standard error of the best",
+    )
+
+
+def _shared_options(parser: argparse.ArgumentParser, about_k: str) -> argparse._ArgumentGroup:
+    """Add the options of both `fit` and `path`, and return the group for output."""
+
     def columns(group: argparse._ArgumentGroup, flag: str, summary: str) -> None:
         group.add_argument(
             flag, nargs="+", action="extend", default=[], metavar="COLUMN", help=summary
@@ -40,19 +64,44 @@ def _fit_options(parser: argparse.ArgumentParser) -> None:
         help="what to predict; rows without it are dropped",
     )
     data.add_argument("--sample-weight", metavar="COLUMN", help="the weight of each row")
+    data.add_argument("--offset", metavar="COLUMN", help="a known part of the linear predictor")
+    data.add_argument(
+        "--event",
+        metavar="COLUMN",
+        help="1 if seen, 0 if censored: fits Cox's model, with the target as time",
+    )
+    data.add_argument(
+        "--strata", metavar="COLUMN", help="for Cox's model: groups with their own baseline"
+    )
     columns(data, "--exclude", "columns to leave out")
     columns(data, "--text", "columns to treat as categories although they hold numbers")
 
     model = parser.add_argument_group("model")
-    model.add_argument(
-        "-k", type=int, required=True, help="the most columns to choose; a text column counts once"
-    )
+    model.add_argument("-k", type=int, help=f"{about_k}; a text column counts once")
     model.add_argument(
         "--loss",
-        choices=["squared", "logistic"],
+        choices=[
+            "squared",
+            "huber",
+            "poisson",
+            "gamma",
+            "logistic",
+            "hinge",
+            "squared_hinge",
+            "cox",
+        ],
         help="default: logistic if the target is text or has two values, else squared",
     )
-    model.add_argument("--l2", type=float, help="ridge penalty (default: 0, or 1e-4 for logistic)")
+    model.add_argument("--l2", type=float, help="ridge penalty (default: 0, or 1e-4 for classes)")
+    model.add_argument("--huber-delta", type=float, metavar="DELTA", help="in the target's units")
+    model.add_argument(
+        "--ties", choices=["breslow", "efron"], help="for Cox's model (default: breslow)"
+    )
+    model.add_argument(
+        "--class-weight", choices=["balanced"], help="give all classes the same total weight"
+    )
+    model.add_argument("--lower", type=float, help="least coefficient; 0 gives a non-negative fit")
+    model.add_argument("--upper", type=float, help="largest coefficient")
     model.add_argument(
         "--no-intercept", dest="fit_intercept", action="store_false", help="fit through the origin"
     )
@@ -98,9 +147,10 @@ def _fit_options(parser: argparse.ArgumentParser) -> None:
     )
 
     output = parser.add_argument_group("output")
-    output.add_argument("--out", metavar="MODEL.json", help="save the model")
+    output.add_argument("--plot", metavar="FOLDER", help="write pictures there, as PNG")
     output.add_argument("--json", action="store_true", help="print the result as JSON")
     output.add_argument("--verbose", action="store_true", help="log each step to standard error")
+    return output
 
 
 def _predict_options(parser: argparse.ArgumentParser) -> None:

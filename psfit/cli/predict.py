@@ -7,14 +7,16 @@ from io import StringIO
 
 import numpy as np
 
-from psfit.cli.terminal import note, printable, spreadsheet_safe
+from psfit.cli.terminal import note, spreadsheet_safe
 from psfit.comm.base import Communicator
 from psfit.comm.launch import launcher_rank
 from psfit.io.atomic import require_writable, write_text
 from psfit.io.csv_reader import read_csv
 from psfit.io.model_file import Model, read_model
+from psfit.io.table import Text
 from psfit.kernels.arrays import Floats
-from psfit.problems.losses import sigmoid
+from psfit.problems.losses.classification import likeliest, probabilities
+from psfit.text import printable
 
 
 def run(args: Namespace) -> int:
@@ -24,19 +26,27 @@ def run(args: Namespace) -> int:
     model = read_model(args.model)
     if args.proba and model.classes is None:
         raise ValueError(f"--proba needs a classifier, but {args.model} is a regression model")
+    if args.proba and model.loss != "logistic":
+        raise ValueError(f"--proba needs the logistic loss, but {args.model} has {model.loss}")
     if args.out:
         require_writable(args.out, sparing=[args.data, args.model])
     scores = _scores(model, args.model, args.data)
 
-    header, columns = ["prediction"], [scores.tolist()]
-    if model.classes is not None:
-        on_terminal = not args.out and sys.stdout.isatty()
-        names = [printable(str(label)) if on_terminal else str(label) for label in model.classes]
+    on_terminal = not args.out and sys.stdout.isatty()
+    names = [
+        str(name) for name in (model.outputs or () if model.classes is None else model.classes)
+    ]
+    names = [printable(name) if on_terminal else name for name in names]
+    header = ["prediction"]
+    if model.classes is None:
+        columns = np.atleast_2d(model.mean(scores).T).tolist()
+        header = header if scores.ndim == 1 else [f"prediction({name})" for name in names]
+    else:
         labels = np.array([spreadsheet_safe(name) for name in names], dtype=object)
-        columns = [labels[(scores > 0).astype(np.intp)].tolist()]
+        columns = [labels[likeliest(scores)].tolist()]
         if args.proba:
             header += [f"p({name})" for name in names]
-            columns += [sigmoid(-scores).tolist(), sigmoid(scores).tolist()]
+            columns += probabilities(scores).T.tolist()
     text = StringIO()
     csv.writer(text, lineterminator="\n").writerows([header, *zip(*columns, strict=True)])
     if args.out:
@@ -56,8 +66,14 @@ def _scores(model: Model, model_path: str, data_path: str) -> Floats:
         )
     used = {index: encoding.names[index] for index in encoding.sources[model.chosen].tolist()}
     text = [name for index, name in used.items() if index in encoding.levels]
-    table = read_csv(data_path, Communicator(), only=list(used.values()), text=text).table
+    wanted = list(dict.fromkeys([*used.values(), *filter(None, [model.offset])]))
+    table = read_csv(data_path, Communicator(), only=wanted, text=text).table
     chosen = encoding.encode(table, model.chosen)
     for message in encoding.unseen(table, model.chosen):
         note(f"warning: {message}")
-    return chosen @ result.coef[model.chosen, 0] + result.intercept[0]
+    scores = chosen @ result.coef[model.chosen] + result.intercept
+    if model.offset:
+        if isinstance(offset := table.column(model.offset), Text):
+            raise ValueError(f"the offset, column {model.offset!r}, is not numeric")
+        scores += offset[:, None]
+    return scores[:, 0] if scores.shape[1] == 1 else scores

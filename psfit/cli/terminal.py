@@ -2,10 +2,13 @@
 
 import sys
 
+from psfit.text import printable
 
-def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that a terminal does not obey them."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+def show(*items: object) -> None:
+    """Print results on standard output, spelling out any letter that it cannot encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n\n".join(map(str, items)).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def note(message: str) -> None:

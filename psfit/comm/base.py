@@ -45,7 +45,41 @@ class GpuSums(Protocol):
 
 
 class PeerFailedError(Exception):
-    """Another rank has failed. Its error, and not this one, is reported."""
+    """Another rank of a circle, the argument, has failed. Its error is the one reported."""
+
+
+class Circle:
+    """Ranks that may exchange sums inside `Communicator.caught`.
+
+    Each exchange begins with a roll call, after that of any `inner` circle. A rank that has failed
+    answers the next one from the end of its block, so that the others never wait for it.
+    """
+
+    def __init__(self, comm: "Communicator", inner: "Circle | None" = None) -> None:
+        self.comm, self.rank, self.size, self._inner = comm, comm.rank, comm.size, inner
+
+    def anyone_failed(self, failed: bool) -> bool:
+        """One roll call."""
+        return bool(self.comm.sum(np.array([float(failed)]))[0])
+
+    def sum(self, array: Floats) -> Floats:
+        """The sum over the circle, on the array's device. May overwrite `array`."""
+        if self.size == 1:
+            return array
+        part = self.comm.outgoing(array)
+        self._call_roll()
+        return device_of(array).put(self.comm.sum_in_place(part))
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        self._call_roll()
+        return self.comm.collect(value)
+
+    def _call_roll(self) -> None:
+        if self._inner:
+            self._inner._call_roll()
+        if self.anyone_failed(False):
+            raise PeerFailedError(self)
 
 
 class Communicator:
@@ -55,6 +89,8 @@ class Communicator:
     size = 1
     #: Without this, arrays on a GPU are summed through pinned host buffers.
     gpu_sums: GpuSums | None = None
+    #: The circles that this rank is in, innermost first.
+    circles: tuple[Circle, ...] = ()
 
     def __init__(self) -> None:
         self.traffic = Traffic()
@@ -148,7 +184,7 @@ class Communicator:
     def caught(self) -> Iterator[list[Exception]]:
         """Put an error in the block into the list, for the caller to report in its next sum.
 
-        A lone process raises it. The block itself must not communicate.
+        A lone process raises it. The block itself may communicate only through `circles`.
         """
         failures: list[Exception] = []
         try:
@@ -157,12 +193,24 @@ class Communicator:
             if self.size == 1:
                 raise
             failures.append(error)
+        unanswered = self.circles
+        if failures and isinstance(failures[0], PeerFailedError):
+            unanswered = unanswered[unanswered.index(failures[0].args[0]) + 1 :]
+        for circle in unanswered:
+            if circle.anyone_failed(bool(failures)) and not failures:
+                failures.append(PeerFailedError(circle))
+
+    def circle(self) -> Circle:
+        """The circle of all ranks. Every rank must first ask for it at the same point."""
+        if not self.circles or self.circles[-1].comm is not self:
+            self.circles = (*self.circles, Circle(self, *self.circles))
+        return self.circles[-1]
 
     @contextmanager
     def agreed(self) -> Iterator[None]:
         """Make an error in the block, on any rank, the same error on every rank.
 
-        The block itself must not communicate.
+        The block itself may communicate only through `circles`.
         """
         with self.caught() as failures:
             yield

@@ -1,6 +1,7 @@
 """Sums of arrays on GPUs by NCCL or by a CUDA-aware MPI, and the choice between them."""
 
 import ctypes
+import logging
 import os
 from typing import Any
 
@@ -8,11 +9,10 @@ from psfit.comm.base import Communicator, GpuSums
 from psfit.kernels.device import Device
 
 _VARIABLE = "PSFIT_GPU_SUMS"
-# Best first. Host buffers always work.
 _WAYS = ("nccl", "mpi", "host")
 _QUERIES = "MPIX_Query_cuda_support", "MPIX_Query_rocm_support", "MPIX_Query_hip_support"
 # Starting NCCL takes about a second, so the same processes on the same GPUs do it once.
-_started: dict[tuple[Any, ...], "NcclSums"] = {}
+_started: dict[tuple[Any, ...], "NcclSums | None"] = {}
 
 
 class NcclSums:
@@ -27,11 +27,11 @@ class NcclSums:
             token = None if comm.rank else nccl.get_unique_id()
         token = comm.broadcast(token)
         with comm.agreed():
-            try:
-                self._ranks = nccl.NcclCommunicator(comm.size, token, comm.rank)
-            except RuntimeError as error:
-                advice = f"Set {_VARIABLE}=host to do without it"
-                raise RuntimeError(f"NCCL could not start: {error}. {advice}") from error
+            self._ranks = nccl.NcclCommunicator(comm.size, token, comm.rank)
+        with comm.agreed():  # NCCL connects only when it is first used
+            self.sum(trial := device.xp.ones(1), to_root=False)
+            if device.get(trial)[0] != comm.size:
+                raise RuntimeError("a trial sum came out wrong")
 
     def sum(self, array: Any, to_root: bool) -> None:
         nccl, address, stream = self._nccl, array.data.ptr, self._cuda.get_current_stream().ptr
@@ -98,10 +98,21 @@ def choose_gpu_sums(comm: Communicator, mpi: Any, ranks: Any, device: Device) ->
                 f"{_VARIABLE} is {wanted!r}, which needs every rank on a GPU"
                 + ", each its own, and the NCCL library" * (wanted == "nccl")
             )
-    way = wanted or next(way for way in _WAYS if way in able)
-    if way != "nccl":
-        return AwareMPISums(mpi, ranks, device) if way == "mpi" else None
     members = tuple(report[2:] for report in reports)
-    if members not in _started:
-        _started[members] = NcclSums(nccl, comm, device)
-    return _started[members]
+    if "nccl" in able and wanted in (None, "", "nccl"):
+        if members not in _started or (wanted and not _started[members]):
+            _started[members] = _start_nccl(nccl, comm, device, required=bool(wanted))
+        if _started[members]:
+            return _started[members]
+    return AwareMPISums(mpi, ranks, device) if "mpi" in able and wanted != "host" else None
+
+
+def _start_nccl(nccl: Any, comm: Communicator, device: Device, required: bool) -> NcclSums | None:
+    try:
+        return NcclSums(nccl, comm, device)
+    except RuntimeError as error:
+        if required:
+            raise
+        if comm.rank == 0:
+            logging.getLogger("psfit").warning("NCCL failed, so MPI will do its sums: %s", error)
+        return None

@@ -1,17 +1,16 @@
 """Ranks in a grid: rows of X across nodes, and its columns across the ranks of a node."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
 
-from psfit.comm.base import Communicator, PeerFailedError
+from psfit.comm.base import Circle, Communicator
 from psfit.comm.mpi import connect
 from psfit.kernels.arrays import Floats
-from psfit.kernels.device import Device, device_of, to_host
+from psfit.kernels.device import Device, to_host
 
 T = TypeVar("T")
 
@@ -83,36 +82,6 @@ def connect_any(comm: Any) -> Communicator:
     return GridCommunicator(world, node, leaders, comm.shape[0])
 
 
-class Node:
-    """The ranks that share some rows. They may communicate inside `GridCommunicator.caught`.
-
-    Each exchange begins with a roll call. A rank that has failed answers the next one from the
-    end of its block, so that the others never wait for it.
-    """
-
-    def __init__(self, comm: Communicator) -> None:
-        self.comm, self.rank, self.size = comm, comm.rank, comm.size
-
-    def anyone_failed(self, failed: bool) -> bool:
-        """The roll call."""
-        return bool(self.comm.sum(np.array([float(failed)]))[0])
-
-    def sum(self, array: Floats) -> Floats:
-        """The sum over the node, on the array's device. May overwrite `array`."""
-        if self.size == 1:
-            return array
-        part = self.comm.outgoing(array)
-        if self.anyone_failed(False):
-            raise PeerFailedError
-        return device_of(array).put(self.comm.sum_in_place(part))
-
-    def collect(self, value: T) -> list[T]:
-        """Every rank's value, in rank order."""
-        if self.anyone_failed(False):
-            raise PeerFailedError
-        return self.comm.collect(value)
-
-
 class GridCommunicator(Communicator):
     """The ranks of a node compute the same sums over its rows, so only its first one's count."""
 
@@ -124,7 +93,8 @@ class GridCommunicator(Communicator):
         for part in parts:
             part.traffic = self.traffic
         self.rank, self.size, self._n_nodes = world.rank, world.size, n_nodes
-        self.node, self._leads = Node(node), node.rank == 0
+        self.node, self._leads = Circle(node), node.rank == 0
+        self.circles = (self.node,)
 
     @property
     def n_shards(self) -> int:
@@ -162,12 +132,3 @@ class GridCommunicator(Communicator):
             part = self._leaders.outgoing(part) if self._leads else part
         total = self._leaders.sum_in_place(part, to_root=True) if self._leads else part
         return total if self.rank else to_host(total)
-
-    @contextmanager
-    def caught(self) -> Iterator[list[Exception]]:
-        with super().caught() as failures:
-            yield failures
-        if failures and isinstance(failures[0], PeerFailedError):
-            return
-        if self.node.anyone_failed(bool(failures)) and not failures:
-            failures.append(PeerFailedError())

@@ -35,6 +35,6 @@ def gpu_product(X: Any, coef: np.ndarray, used: np.ndarray) -> np.ndarray:
         raise ValueError(f"X has {X.shape[1]} features, but the model expects {len(coef)}")
     with gpu.current():
         product = gpu.get(X[:, gpu.put(used)] @ gpu.put(coef[used])).copy()
-    if len(bad := np.flatnonzero(~np.isfinite(product))):
+    if len(bad := np.nonzero(~np.isfinite(product))[0]):
         raise ValueError(f"X contains NaN or infinity at row {bad[0]}")
     return product

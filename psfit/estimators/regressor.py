@@ -1,28 +1,81 @@
 """Best-subset regression."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
 
 from psfit.comm.grid import connect_any
-from psfit.estimators.base import SparseLinearModel
+from psfit.estimators.base import SparseLinearModel, keep
 from psfit.estimators.gpu_input import on_host
-from psfit.estimators.targets import checked_target, checked_weights, finite_numbers
+from psfit.estimators.settings import require_loss
+from psfit.estimators.targets import checked_target, checked_weights, finite_numbers, one_per_row
 from psfit.kernels.arrays import Floats
 
 
-class SparseRegressor(RegressorMixin, SparseLinearModel):
-    """Least squares with at most k features.
+class Regression(RegressorMixin, SparseLinearModel):
+    """What the regressors share."""
 
-    Minimises the weighted mean of ``(y - x'coef - intercept)^2 / 2`` plus ``(l2/2) |coef|^2``.
+    loss: Any
+
+    def predict(self, X: Any, offset: Any = None) -> Floats:
+        """The predicted mean of each row. A model fitted with an `offset` needs one here too."""
+        return self._mean(self._linear_predictor(X), offset)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
+        """R^2 over these rows, averaged over the outputs."""
+        return r2_score(on_host(y), self.predict(X, offset), sample_weight=on_host(sample_weight))
+
+    def global_score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
+        """R^2 over all ranks' rows. Collective, where `score` is local."""
+        comm = connect_any(self.comm)
+        with comm.agreed():
+            eta = self._predictor_on_ranks(X, comm, y=y, sample_weight=sample_weight, offset=offset)
+            predicted = np.atleast_2d(self._mean(eta, offset).T)
+            weights = checked_weights(on_host(sample_weight), len(eta))
+            y = np.atleast_2d(finite_numbers("y", checked_target(on_host(y), len(eta)).T))
+            if len(y) != len(predicted):
+                raise ValueError(f"y has {len(y)} outputs, but the model has {len(predicted)}")
+        total, *weighted = comm.sum(np.append(weights.sum(), y @ weights))
+        errors = np.array([y - predicted, y - np.array(weighted)[:, None] / total])
+        pairs = comm.sum(errors**2 @ weights).T
+        return float(np.mean([1 - left / whole if whole else not left for left, whole in pairs]))
+
+    def _mean(self, eta: Floats, offset: Any) -> Floats:
+        if offset is not None:
+            eta = (eta.T + one_per_row("offset", on_host(offset), len(eta))).T
+        elif self._model.offset:
+            raise ValueError("the model was fitted with an offset, so pass one; offset=0 is none")
+        return self._model.mean(eta)
+
+    def _arguments(self) -> dict[str, Any]:
+        require_loss(self.loss, classifies=False)
+        return super()._arguments()
+
+    def _checked_target(self, y: np.ndarray) -> np.ndarray:
+        return y
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        tags.target_tags.positive_only = self.loss in ("poisson", "gamma")
+        return tags
+
+
+class SparseRegressor(Regression):
+    """Regression with at most k features.
+
+    Minimises the weighted mean of a loss of ``eta = x'coef + intercept``, plus
+    ``(l2/2) |coef|^2``. Several outputs share their features, and their losses add up.
 
     Parameters
     ----------
     k : int, default 10
         The most features in the model; the intercept is not counted. 0 gives the intercept alone,
         and ``k >= n_features`` means no limit.
-    loss : "squared"
+    loss : "squared", "huber", "poisson", "gamma" or a `psfit.losses.Loss`, default "squared"
+        "squared" is ``(y - eta)^2 / 2``. "poisson" and "gamma" predict ``exp(eta)``.
     l2 : float, default 0
         The ridge penalty.
     fit_intercept : bool, default True
@@ -34,6 +87,9 @@ class SparseRegressor(RegressorMixin, SparseLinearModel):
         indicators of a text column are always in one group.
     include : list of int or str, optional
         Columns, by position or name, that are always in the model. They count towards k.
+    bounds : (lower, upper), optional
+        Limits on the coefficients, in the units of X, which must admit 0. Each is a number, one
+        for each column, or None; ``(0, None)`` gives a non-negative fit.
     solver : "auto", "bicadmm", "tracking", `BiCADMM` or `TrackingAL`, default "auto"
         "auto" takes the cheapest route; "bicadmm" always iterates by consensus; "tracking" talks
         to neighbours on a ring only.
@@ -59,11 +115,11 @@ class SparseRegressor(RegressorMixin, SparseLinearModel):
 
     Attributes
     ----------
-    coef_ : array of shape (n_coefficients,)
+    coef_ : array of shape (n_coefficients,), or (n_outputs, n_coefficients) if y is a matrix
         In the units of X. There is one for each numeric column, and one for each level of a text
         column but the first.
     coef_names_ : array of shape (n_coefficients,)
-    intercept_ : float
+    intercept_ : float, or array of shape (n_outputs,)
     support_ : boolean array of shape (n_features,)
     result_ : `psfit.solvers.Result`
     n_features_in_ : int
@@ -78,24 +134,40 @@ class SparseRegressor(RegressorMixin, SparseLinearModel):
     ['bmi', 'bp', 's5']
     """
 
-    _losses = ("squared",)
+    def __init__(
+        self,
+        k: int = 10,
+        *,
+        loss: Any = "squared",
+        l2: float = 0.0,
+        fit_intercept: bool = True,
+        standardize: bool = True,
+        feature_groups: Any = None,
+        include: Any = None,
+        bounds: Any = None,
+        solver: Any = "auto",
+        effort: str = "normal",
+        device: str = "auto",
+        comm: Any = None,
+        time_limit: float | None = None,
+        warm_start: bool = False,
+        n_threads: int | None = None,
+        random_state: Any = 0,
+        verbose: bool = False,
+    ) -> None:
+        keep(self, locals())
 
-    def predict(self, X: Any) -> Floats:
-        """The predicted target of each row."""
-        return self._linear_predictor(X)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> Self:
+        """Choose the features and fit them. With `comm`, every rank calls this on its own rows.
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R^2 over these rows."""
-        return super().score(X, on_host(y), on_host(sample_weight))
-
-    def global_score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R^2 over all ranks' rows. Collective, where `score` is local."""
-        comm = connect_any(self.comm)
-        with comm.agreed():
-            predicted = self._predictor_on_ranks(X, comm)
-            weights = checked_weights(on_host(sample_weight), len(predicted))
-            y = finite_numbers("y", checked_target(on_host(y), len(predicted)))
-        total, weighted = comm.sum(np.array([weights.sum(), weights @ y]))
-        errors = np.array([y - predicted, y - weighted / total])
-        unexplained, variation = comm.sum(errors**2 @ weights)
-        return float(1 - unexplained / variation if variation else not unexplained)
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            Never changed. Text and categorical columns of a frame become indicator columns.
+            CuPy arrays and sparse matrices, and DLPack arrays on a GPU, are used where they are.
+        y : array of shape (n_samples,) or (n_samples, n_outputs)
+        sample_weight : array of shape (n_samples,), optional
+        offset : array of shape (n_samples,), optional
+            A known part of eta, such as the logarithm of a count's exposure.
+        """
+        return self._fit(X, y, sample_weight=sample_weight, offset=offset)

@@ -1,5 +1,6 @@
 """A fit's arguments: checked, compared across ranks and stored in one place."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any
@@ -8,9 +9,10 @@ import numpy as np
 
 from psfit.io.encoding import Encoding
 from psfit.io.table import require_columns
-from psfit.kernels.arrays import Indices
+from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.checks import require_choice, require_flag, require_integer, require_number
-from psfit.problems.losses import LOSSES
+from psfit.problems.first_pass import Form
+from psfit.problems.losses import LOSSES, Cox, Huber, Loss
 from psfit.problems.sparsity import group_numbers
 from psfit.solvers import BiCADMM, TrackingAL
 from psfit.solvers.driver import Solver
@@ -31,12 +33,15 @@ class Settings:
     """The arguments that decide a model. `SparseRegressor` documents them."""
 
     k: int
-    loss: str
+    loss: Any
     l2: float
+    ties: str = "breslow"
+    class_weight: Any = None
     fit_intercept: bool = True
     standardize: bool = True
     feature_groups: Any = None
     include: Any = None
+    bounds: Any = None
     solver: Any = "auto"
     effort: str = "normal"
     time_limit: float | None = None
@@ -44,7 +49,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         require_integer("k", self.k)
-        require_choice("loss", self.loss, LOSSES)
+        self.loss_object()
+        if self.class_weight is not None and not isinstance(self.class_weight, Mapping):
+            require_choice("class_weight", self.class_weight, ["balanced"])
+        for weight in self.class_weight.values() if isinstance(self.class_weight, Mapping) else ():
+            require_number("each class_weight", weight, positive=True)
         require_number("l2", self.l2)
         require_flag("fit_intercept", self.fit_intercept)
         require_flag("standardize", self.standardize)
@@ -56,6 +65,28 @@ class Settings:
         if not isinstance(self.random_state, np.random.RandomState | np.random.Generator | None):
             require_integer("random_state", self.random_state)
 
+    def loss_object(self) -> Loss:
+        """The loss that `loss` names."""
+        if isinstance(self.loss, UnloadedLoss):
+            raise ValueError(f"a model file holds no code: set loss to your {self.loss.name} again")
+        if isinstance(self.loss, Loss):
+            require_choice("a loss's link", self.loss.link, ("identity", "log"))
+            return self.loss
+        require_choice("loss", self.loss, LOSSES)
+        return Cox(self.ties) if self.loss == "cox" else LOSSES[self.loss]
+
+    def form(self, encoding: Encoding, loss: Loss) -> Form:
+        """The arguments in terms of the columns of the design matrix."""
+        return Form(
+            loss=loss,
+            fit_intercept=bool(self.fit_intercept),
+            standardize=bool(self.standardize),
+            groups=self._group_labels(encoding),
+            bounds=self._limits(encoding),
+            names=None if encoding.levels else encoding.names,
+            forced=self._forced_columns(encoding),
+        )
+
     def solver_object(self) -> Solver:
         """The solver that `solver` names."""
         return SOLVERS[self.solver] if isinstance(self.solver, str) else self.solver
@@ -66,7 +97,19 @@ class Settings:
             return int(self.random_state)
         return int.from_bytes((self.random_state or np.random.default_rng()).bytes(8))
 
-    def group_labels(self, encoding: Encoding) -> Indices | None:
+    def _limits(self, encoding: Encoding) -> Floats | None:
+        if self.bounds is None:
+            return None
+        sides = _sides(self.bounds)
+        if any(side.shape not in ((), (encoding.n_inputs,)) for side in sides):
+            raise ValueError(
+                f"each side of bounds must be one number, or one for each of the "
+                f"{encoding.n_inputs} columns"
+            )
+        limits = np.array([np.broadcast_to(side, encoding.n_inputs) for side in sides])
+        return limits[:, encoding.sources] if np.isfinite(limits).any() else None
+
+    def _group_labels(self, encoding: Encoding) -> Indices | None:
         """An integer for each column of the design matrix; None if each is on its own."""
         if self.feature_groups is None:
             return encoding.sources if encoding.levels else None
@@ -74,7 +117,7 @@ class Settings:
             encoding.sources
         ]
 
-    def forced_columns(self, encoding: Encoding) -> list[int]:
+    def _forced_columns(self, encoding: Encoding) -> list[int]:
         """The columns of the design matrix that `include` names."""
         inputs = []
         for item in [] if self.include is None else _as_list(self.include):
@@ -98,6 +141,17 @@ class Settings:
         values = {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
         for name in ("feature_groups", "include"):
             values[name] = None if values[name] is None else _as_list(values[name])
+        if self.bounds is not None:  # JSON has no infinity
+            values["bounds"] = [
+                np.where(np.isinf(s), np.array(None), s).tolist() for s in _sides(self.bounds)
+            ]
+        if isinstance(self.class_weight, Mapping):  # nor keys that are numbers
+            pairs = ([_plain(label), float(weight)] for label, weight in self.class_weight.items())
+            values["class_weight"] = sorted(pairs, key=repr)
+        if type(self.loss) is Huber:
+            values["loss"] = {"name": "huber", "delta": self.loss.delta}
+        elif isinstance(self.loss, Loss):
+            values["loss"] = {"name": "custom", "class": type(self.loss).__name__}
         if not isinstance(self.random_state, Integral):
             values["random_state"] = None
         if not isinstance(self.solver, str):
@@ -107,9 +161,33 @@ class Settings:
         return values
 
 
+class UnloadedLoss(Loss):
+    """Stands for a user's loss in a loaded model, which can predict but not be fitted again."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+def require_loss(loss: Any, *, classifies: bool) -> None:
+    """`loss` suits a classifier, or a regressor."""
+    if not isinstance(loss, Loss):
+        suited = [name for name, each in LOSSES.items() if each.classifies == classifies]
+        require_choice("loss", loss, [name for name in suited if name != "cox"])
+    elif loss.classifies != classifies and not isinstance(loss, UnloadedLoss):
+        raise ValueError(f"this estimator needs a loss with classifies = {classifies}")
+
+
 def restored(stored: dict[str, Any]) -> dict[str, Any]:
     """An estimator's arguments, from `Settings.stored`."""
     values = dict(stored)
+    if unknown := values.keys() - {field.name for field in fields(Settings)}:
+        raise ValueError(f"{unknown.pop()!r} is unknown")
+    if isinstance(loss := values["loss"], dict):
+        values["loss"] = Huber(loss["delta"]) if "delta" in loss else UnloadedLoss(loss["class"])
+    if isinstance(values.get("class_weight"), list):
+        values["class_weight"] = dict(values["class_weight"])
+    if values.get("bounds") is not None:
+        values["bounds"] = tuple(values["bounds"])
     if isinstance(values["solver"], dict):
         solver = dict(values["solver"])
         values["solver"] = _SOLVER_CLASSES[solver.pop("name")](**solver)
@@ -118,6 +196,21 @@ def restored(stored: dict[str, Any]) -> dict[str, Any]:
             tuple(x) if isinstance(x, list) else x for x in values["feature_groups"]
         ]
     return values
+
+
+def _sides(bounds: Any) -> list[Floats]:
+    """The lower and the upper bounds, with infinities for None."""
+    try:
+        lower, upper = (np.array(side, dtype=object) for side in bounds)
+        sides = [
+            np.where(side == np.array(None), default, side).astype(np.float64)
+            for side, default in ((lower, -np.inf), (upper, np.inf))
+        ]
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"bounds must be a pair (lower, upper), not {bounds!r:.100}") from error
+    if not ((sides[0] <= 0).all() and (sides[1] >= 0).all()):
+        raise ValueError("bounds must admit 0, the coefficient of a feature that is left out")
+    return sides
 
 
 def _plain(value: Any) -> Any:

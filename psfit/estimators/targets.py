@@ -1,88 +1,236 @@
-"""Targets and sample weights: checked on each rank, with classes agreed across ranks."""
+"""Targets, weights and offsets: checked on each rank, with classes agreed across ranks."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from psfit.comm.base import Communicator
-from psfit.kernels.arrays import Floats, Mask
-from psfit.problems.problem import non_finite_message
+from psfit.io.table import Table
+from psfit.kernels.arrays import Floats, Indices
+from psfit.problems.checks import non_finite_message
+from psfit.problems.losses import Cox, Loss
+
+MOST_CLASSES = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    """One rank's rows, as the user gave them."""
+
+    #: A table, or a float array or sparse matrix on the host or on a GPU.
+    X: Any
+    #: Shape (n,) or (n, outputs); for the Cox loss, a column of times and one of events.
+    y: np.ndarray
+    sample_weight: Any = None
+    offset: Any = None
+    strata: Any = None
+    #: The names of a matrix's columns, of y, of each of its outputs, and of the offset.
+    names: list[str] | None = None
+    target: str | None = None
+    outputs: list[str] | None = None
+    offset_name: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """All that a fit takes from its rows besides X."""
+
+    loss: Loss
+    #: Once `agreed`, numbers of shape (n,) or (outputs, n).
+    y: np.ndarray
+    weights: Floats
+    offset: Floats | None
+    #: The names of a regression's outputs, if y was a matrix.
+    outputs: list[str] | None = None
+    times: Floats | None = None
+    strata: np.ndarray | None = None
+    #: The sorted labels, and each row's position among them.
+    classes: np.ndarray | None = None
+    codes: Indices | None = None
+
+    @classmethod
+    def checked(cls, data: Data, n_rows: int, loss: Loss) -> "Target":
+        """After the checks that need no other rank."""
+        y, weights = checked_target(data.y, n_rows), checked_weights(data.sample_weight, n_rows)
+        offset = None if data.offset is None else one_per_row("offset", data.offset, n_rows)
+        target = cls(loss, y, weights, offset)
+        if loss.classifies:
+            return target
+        if isinstance(loss, Cox):
+            times, events = times_and_events(y)
+            return replace(
+                target, y=events, times=times, strata=checked_strata(data.strata, n_rows)
+            )
+        y, outputs = finite_numbers("y", y.T), None
+        if y.ndim == 2:
+            outputs = data.outputs or [f"y{index}" for index in range(len(y))]
+            y = y[0] if len(y) == 1 else y
+        if (domain := loss.outside_domain(y)) and domain[0].any():
+            place = np.argmax(np.atleast_2d(domain[0]).any(axis=0))
+            row = data.X.rows[place] if isinstance(data.X, Table) else place
+            raise ValueError(f"the {loss.name} loss needs {domain[1]}, but y is not at row {row}")
+        return replace(target, y=y, outputs=outputs)
+
+    def layout(self) -> dict[str, Any]:
+        """What must be alike on all ranks."""
+        given = {"offset": self.offset, "strata": self.strata}
+        return {f"the use of {name}": value is not None for name, value in given.items()} | {
+            "the list of outputs of y": self.outputs
+        }
+
+    def by_name(self) -> dict[str, Any]:
+        """The arrays over the rows."""
+        parts = {"y": self.y, "time": self.times, "offset": self.offset, "strata": self.strata}
+        return {"sample_weight": self.weights, **parts}
+
+    def agreed(self, comm: Communicator) -> "Target":
+        """With classes and strata numbered alike on all ranks. Collective."""
+        if isinstance(self.loss, Cox):
+            strata = np.zeros(len(self.y), np.intp)
+            if self.strata is not None:
+                strata = _codes(self.strata, distinct_values(self.strata, comm, None, "strata"))
+            if not comm.sum(np.array([self.weights @ self.y]))[0]:
+                with comm.agreed():
+                    raise ValueError("y has no event, but a Cox model needs at least one")
+            return replace(self, loss=Cox(self.loss.ties, self.times, strata))
+        if not self.loss.classifies:
+            return self
+        classes = distinct_values(self.y[self.weights > 0], comm, MOST_CLASSES)
+        with comm.agreed():
+            if len(classes) > MOST_CLASSES:
+                raise ValueError(
+                    f"y has over {MOST_CLASSES} classes; is it a number to regress on?"
+                )
+            if len(classes) == 1:
+                raise ValueError(
+                    f"y has only one class, {classes.tolist()[0]!r}, but a classifier needs two"
+                )
+        # Without any class there are no rows or no weights, which building the problem reports.
+        codes = _codes(self.y, classes)
+        y = codes == (np.arange(len(classes))[:, None] if len(classes) > 2 else 1)
+        return replace(self, y=y.astype(np.float64), classes=classes, codes=codes)
 
 
 def finite_numbers(name: str, values: Any) -> Floats:
-    """`values` as a contiguous float64 array."""
+    """`values` as a contiguous float64 array, whose last axis runs over the rows."""
     try:
         if np.iscomplexobj(values := np.asarray(values)):
             raise ValueError("Complex data not supported")
         numbers = np.array(values, dtype=np.float64, order="C")
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must hold real numbers: {error}") from error
-    bad = np.flatnonzero(~np.isfinite(numbers))
-    if len(bad):
-        raise ValueError(non_finite_message(name, numbers.flat[bad[0]], f"row {bad[0]}"))
+    if len(bad := np.argwhere(~np.isfinite(np.atleast_1d(numbers)))):
+        value = np.atleast_1d(numbers)[tuple(bad[0])]
+        raise ValueError(non_finite_message(name, value, f"row {bad[0, -1]}"))
     return numbers
 
 
 def checked_target(y: Any, n_rows: int) -> np.ndarray:
-    """y as a vector with one entry for each row."""
+    """y as a vector or matrix with one entry or row for each row of X."""
     y = np.asarray(y)
-    if y.shape not in ((n_rows,), (n_rows, 1)):
+    if y.ndim not in (1, 2) or len(y) != n_rows or y.shape[1:] == (0,):
         raise ValueError(f"X and y have inconsistent numbers of samples: {n_rows} and {y.shape}")
-    return y.ravel()
+    return y
+
+
+def one_per_row(name: str, values: Any, n_rows: int) -> Floats:
+    """A finite number for each row, from as many or from one for all."""
+    numbers = finite_numbers(name, values)
+    if numbers.ndim and numbers.shape != (n_rows,):
+        raise ValueError(f"{name} has shape {numbers.shape}, but X has {n_rows} rows")
+    return numbers if numbers.ndim else np.full(n_rows, numbers)
 
 
 def checked_weights(sample_weight: Any, n_rows: int) -> Floats:
     """One weight for each row, none negative."""
-    weights = finite_numbers("sample_weight", 1.0 if sample_weight is None else sample_weight)
-    if weights.ndim == 0:
-        weights = np.full(n_rows, weights)
-    if weights.shape != (n_rows,):
-        raise ValueError(f"sample_weight has shape {weights.shape}, but X has {n_rows} rows")
+    weights = one_per_row("sample_weight", 1.0 if sample_weight is None else sample_weight, n_rows)
     if (weights < 0).any():
         raise ValueError(f"sample_weight is negative at row {np.argmax(weights < 0)}")
     return weights
 
 
-def require_labels(y: np.ndarray) -> None:
+def times_and_events(y: np.ndarray) -> tuple[Floats, Floats]:
+    """From records of (event, time), as scikit-survival has them, or columns (time, event)."""
+    if y.dtype.names and len(y.dtype.names) == 2:
+        events, times = (y[name] for name in y.dtype.names)
+        events, times = (times, events) if times.dtype == bool else (events, times)
+    elif y.shape[1:] == (2,):
+        times, events = y.T
+    else:
+        raise ValueError("y must have two columns, time and event, or be records of (event, time)")
+    times, events = finite_numbers("the time in y", times), finite_numbers("the event in y", events)
+    if len(bad := np.flatnonzero((events != 0) & (events != 1))):
+        raise ValueError(
+            f"the event must be 0 or 1, but is {events[bad[0]]:g} at row {bad[0]}. "
+            "Of two columns of y, the time comes first"
+        )
+    return times, events
+
+
+def checked_strata(strata: Any, n_rows: int) -> np.ndarray | None:
+    """A label for each row, or None."""
+    if strata is None:
+        return None
+    if (strata := np.asarray(strata)).shape != (n_rows,):
+        raise ValueError(f"strata has shape {strata.shape}, but X has {n_rows} rows")
+    require_labels(strata, "strata")
+    return strata
+
+
+def require_labels(labels: np.ndarray, name: str = "y") -> None:
     """Raise a ValueError if a label is missing."""
-    if y.dtype.kind == "f":
-        finite_numbers("y", y)
-    elif y.dtype.kind == "O":
+    if labels.dtype.kind == "f":
+        finite_numbers(name, labels)
+    elif labels.dtype.kind == "O":
         from pandas import isna
 
-        if (missing := isna(y)).any():
-            raise ValueError(f"y contains a missing label (NaN) at row {np.argmax(missing)}")
+        if (missing := isna(labels)).any():
+            raise ValueError(f"{name} contains a missing label (NaN) at row {np.argmax(missing)}")
 
 
-def distinct_values(y: np.ndarray, comm: Communicator, most: int) -> np.ndarray:
+def distinct_values(
+    labels: np.ndarray, comm: Communicator, most: int | None, name: str = "y"
+) -> np.ndarray:
     """All ranks' sorted labels if there are at most `most`, and otherwise some more. Collective."""
     with comm.agreed():
+        if len(labels) and labels.dtype.kind in "biuf":  # two values need no sort
+            ends = np.array([labels.min(), labels.max()])
+            labels = ends if ((labels == ends[0]) | (labels == ends[1])).all() else labels
         try:
-            own = np.unique(y)[: most + 1]
+            own = np.unique(labels)[: most and most + 1]
         except TypeError as error:
             raise ValueError(
-                "y mixes labels of different types, such as numbers and strings"
+                f"{name} mixes labels of different types, such as numbers and strings"
             ) from error
-    found = [labels for labels in comm.collect(own) if len(labels)]
+    found = [part for part in comm.collect(own) if len(part)]
     with comm.agreed():
-        if len({isinstance(labels[0], str) for labels in found}) > 1:
-            raise ValueError("y holds strings on some ranks and numbers on others")
+        if len({isinstance(part[0], str) for part in found}) > 1:
+            raise ValueError(f"{name} holds strings on some ranks and numbers on others")
     return np.unique(np.concatenate(found)) if found else own
 
 
-def two_classes(y: np.ndarray, counted: Mask, comm: Communicator) -> tuple[np.ndarray, Floats]:
-    """The two labels among all ranks' `counted` rows, and y coded as 0 and 1. Collective."""
-    classes = distinct_values(y[counted], comm, 2)
+def class_weights(wanted: Any, target: Target, weights: Floats, comm: Communicator) -> Floats:
+    """Each row's weight under ``class_weight=wanted``, given the rows' own. Collective."""
+    assert target.classes is not None
+    assert target.codes is not None
+    labels = target.classes.tolist()
+    if wanted == "balanced":
+        totals = comm.sum(np.bincount(target.codes, weights, len(labels)).astype(np.float64))
+        present = totals > 0
+        return (totals.sum() / (present.sum() * np.where(present, totals, np.inf)))[target.codes]
     with comm.agreed():
-        if len(classes) > 2:
+        if unknown := [label for label in wanted if label not in labels]:
             raise ValueError(
-                "Only binary classification is supported, but y has more than two classes"
+                f"class_weight has {unknown[0]!r}, but the classes are {labels!r:.200}"
             )
-        if len(classes) == 1:
-            raise ValueError(
-                f"y has only one class, {classes.tolist()[0]!r}, but a classifier needs two"
-            )
-    # Without any class there are no rows or no weights, which building the problem reports.
-    return classes, (y == classes[1]).astype(np.float64) if len(classes) and len(y) else np.zeros(
-        len(y)
-    )
+    return np.array([float(wanted.get(label, 1.0)) for label in labels])[target.codes]
+
+
+def _codes(labels: np.ndarray, known: np.ndarray) -> Indices:
+    """Positions among the sorted `known`. A label that is absent has no weight, and gets any."""
+    if len(known) == 2 and len(labels):
+        return (labels == known[1]).astype(np.intp)
+    if not (len(known) and len(labels)):
+        return np.zeros(len(labels), np.intp)
+    return np.minimum(np.searchsorted(known, labels), len(known) - 1)

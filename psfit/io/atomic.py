@@ -23,16 +23,21 @@ def require_writable(path: str | os.PathLike[str], sparing: Iterable[str] = ()) 
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
+    """`write_bytes` of UTF-8."""
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: str | os.PathLike[str], content: bytes) -> None:
     """Replace the file in one step, so that a crash or a full disk leaves the old one intact."""
     require_writable(path)
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device
-        Path(path).write_text(text, encoding="utf-8")
+        Path(path).write_bytes(content)
         return
     target = Path(path).resolve()
     draft = target.with_name(f".psfit-{secrets.token_hex(6)}.tmp")
     try:
-        with open(draft, "x", encoding="utf-8", newline="") as file:
-            file.write(text)
+        with open(draft, "xb") as file:
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         if target.exists():

@@ -68,10 +68,14 @@ class Encoding:
             widths[index] = max(len(levels) - 1, 0)
         return np.repeat(np.arange(self.n_inputs), widths)
 
+    def input_name(self, source: int) -> str:
+        """The name of a raw column."""
+        return f"x{source}" if self.names is None else self.names[source]
+
     def name_of(self, column: int) -> str:
         """The name of a column of the design matrix, such as ``Division=W``."""
         source = int(self.sources[column])
-        name = f"x{source}" if self.names is None else self.names[source]
+        name = self.input_name(source)
         if source not in self.levels:
             return name
         return f"{name}={self.levels[source][1 + column - np.searchsorted(self.sources, source)]}"

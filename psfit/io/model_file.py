@@ -11,28 +11,37 @@ from psfit._version import __version__
 from psfit.comm.base import Traffic
 from psfit.io.atomic import write_text
 from psfit.io.encoding import Encoding
-from psfit.kernels.arrays import Indices
+from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.losses import LOSSES
 from psfit.solvers.result import Result, Status
 
 FORMAT = "psfit-model"
-VERSION = 1
+VERSION = 2
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Model:
     """What is needed to predict from raw columns, and how it was fitted."""
 
     loss: str
+    #: "log" if a prediction is the exponential of the score, and else "identity".
+    link: str
     encoding: Encoding
     #: Ascending columns of the design matrix that are in the model.
     chosen: Indices
-    #: The two labels of a classifier; a positive score predicts the second.
+    #: A classifier's labels. Of two, a positive score predicts the second; more have a score each.
     classes: np.ndarray | None
     target: str | None
+    #: The names of a regression's outputs if y was a matrix, and of the offset if there was one.
+    outputs: list[str] | None
+    offset: str | None
     #: The estimator's arguments, as JSON values.
     settings: dict[str, Any]
     result: Result
+
+    def mean(self, eta: Floats) -> Floats:
+        """A regression's prediction, given the score."""
+        return np.exp(np.minimum(eta, 700.0)) if self.link == "log" else eta
 
 
 def write_model(model: Model, path: str | os.PathLike[str]) -> None:
@@ -50,7 +59,10 @@ def write_model(model: Model, path: str | os.PathLike[str]) -> None:
         "version": VERSION,
         "written_by": f"psfit {__version__}",
         "loss": model.loss,
+        "link": model.link,
         "target": model.target,
+        "outputs": model.outputs,
+        "offset": model.offset,
         "classes": None
         if classes is None
         else {"values": classes.tolist(), "dtype": classes.dtype.str},
@@ -106,21 +118,37 @@ def read_model(path: str | os.PathLike[str]) -> Model:
             raise ValueError(f"{name} is not a psfit model: it is not valid JSON") from error
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f"{name} is not a psfit model")
-    if document.get("version") != VERSION:
+    if document.get("version") not in range(1, VERSION + 1):
         raise ValueError(
             f"{name} has model format version {document.get('version')!r}, but psfit "
-            f"{__version__} reads version {VERSION}. Upgrade psfit to open it"
+            f"{__version__} reads up to version {VERSION}. Upgrade psfit to open it"
         )
     try:
-        return _parse(document)
+        return _parse(_upgraded(document))
     except (KeyError, IndexError, TypeError, ValueError, OverflowError, MemoryError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(f"{name} is a damaged psfit model: {cause}") from error
 
 
+def _upgraded(document: dict[str, Any]) -> dict[str, Any]:
+    if document["version"] == 1:
+        return document | {"link": "identity", "outputs": None, "offset": None}
+    return document
+
+
 def _parse(document: dict[str, Any]) -> Model:
-    loss, inputs = document["loss"], document["inputs"]
-    _expect(loss in LOSSES, f"the loss {loss!r} is unknown")
+    loss, link, inputs, outputs = (document[key] for key in ("loss", "link", "inputs", "outputs"))
+    _expect(loss in (*LOSSES, "custom"), f"the loss {loss!r} is unknown")
+    _expect(link in ("identity", "log"), f"the link {link!r} is unknown")
+    classes, n_outputs = None, 1 if outputs is None else len(outputs)
+    if document["classes"] is not None:
+        classes = np.array(document["classes"]["values"], dtype=document["classes"]["dtype"])
+        _expect(classes.ndim == 1 and len(classes) > 1, "there must be at least two classes")
+        n_outputs = len(classes) if len(classes) > 2 else 1
+    _expect(
+        loss == "custom" or LOSSES[loss].classifies == (classes is not None),
+        "the loss and the classes disagree",
+    )
     encoding = Encoding(int(document["n_inputs"]))
     if inputs is not None:
         _expect(len(inputs) == encoding.n_inputs, "inputs and n_inputs disagree")
@@ -130,7 +158,7 @@ def _parse(document: dict[str, Any]) -> Model:
         encoding = Encoding(len(inputs), [str(item["name"]) for item in inputs], levels)
 
     intercept = np.array(document["intercept"], dtype=np.float64)
-    _expect(intercept.shape == (1,), "there must be one intercept")
+    _expect(intercept.shape == (n_outputs,), "there must be one intercept for each output")
     coef = np.zeros((len(encoding.sources), len(intercept)))
     chosen = np.array([feature["column"] for feature in document["features"]], dtype=np.intp)
     _expect(bool((np.diff(chosen, prepend=-1) > 0).all()), "the features are out of order")
@@ -142,10 +170,6 @@ def _parse(document: dict[str, Any]) -> Model:
         "a coefficient is not finite",
     )
 
-    classes = None
-    if LOSSES[loss].classifies:
-        classes = np.array(document["classes"]["values"], dtype=document["classes"]["dtype"])
-        _expect(classes.shape == (2,), "there must be two classes")
     stored = document["result"]
     result = Result(
         coef,
@@ -162,7 +186,16 @@ def _parse(document: dict[str, Any]) -> Model:
         device=str(stored.get("device", "cpu")),
     )
     return Model(
-        loss, encoding, chosen, classes, document["target"], dict(document["settings"]), result
+        loss=loss,
+        link=link,
+        encoding=encoding,
+        chosen=chosen,
+        classes=classes,
+        target=document["target"],
+        outputs=None if outputs is None else list(map(str, outputs)),
+        offset=None if document["offset"] is None else str(document["offset"]),
+        settings=dict(document["settings"]),
+        result=result,
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from psfit.kernels.arrays import TIE, Floats, Indices
+from psfit.kernels.arrays import DEPENDENT, TIE, Floats, Indices
 from psfit.kernels.device import device_of
 
 __all__ = [
@@ -22,10 +22,12 @@ __all__ = [
     "entry_gains",
     "first_best",
     "gather",
+    "group_exits",
     "l0_proximal",
     "logistic_rows",
     "pivot_in",
     "pivot_out",
+    "running_totals",
     "sparse_gram",
     "sparse_moments",
     "sparse_times",
@@ -112,6 +114,14 @@ def logistic_rows(y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
     rarer = odds * likelier
     value = np.log1p(odds) + np.maximum(wrong, 0)
     return value, sign * np.where(wrong > 0, likelier, rarer), rarer * likelier
+
+
+def running_totals(values: Floats, starts: Indices, backwards: bool) -> Floats:
+    """Cumulative sums of the rows of a matrix, which begin afresh in each group of rows."""
+    totals, order = np.empty_like(values), slice(None, None, -1 if backwards else 1)
+    for a, z in pairwise(starts):
+        totals[a:z][order] = np.cumsum(values[a:z][order], axis=0)
+    return totals
 
 
 def top_k(values: Floats, k: int) -> Indices:
@@ -298,3 +308,26 @@ def block_gains(blocks: Floats, r: Floats, floor: Floats, starts: Indices, freed
                 rest -= rest[j] * link
                 block -= np.outer(block[j], link)
     return gains
+
+
+def group_exits(
+    A: Floats, H: Floats, b: Floats, slots: Indices, starts: Indices
+) -> tuple[Floats, Floats]:
+    """``R A[i]`` and ``R b[i]`` with ``R'R = inv(H_ii)``, for each group i of `slots`, in order.
+
+    Dropping a group raises the objective by half the squared length of its part of the second,
+    and frees its rows of the first. A row whose pivot is at rounding level comes out as zero.
+    """
+    freed, lost = A[slots], b[slots]
+    for a, z in pairwise(starts):
+        block = H[np.ix_(slots[a:z], slots[a:z])]
+        floors = DEPENDENT * block.diagonal()
+        for j in range(z - a):
+            scale = block[j, j] ** -0.5 if block[j, j] > floors[j] else 0.0
+            link = block[j, j + 1 :] * scale
+            freed[a + j] *= scale
+            lost[a + j] *= scale
+            freed[a + j + 1 : z] -= np.outer(link, freed[a + j])
+            lost[a + j + 1 : z] -= link * lost[a + j]
+            block[j + 1 :, j + 1 :] -= np.outer(link, link)
+    return freed, lost

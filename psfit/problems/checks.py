@@ -32,3 +32,8 @@ def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
     """`value` is one of the strings `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def non_finite_message(argument: str, value: float, place: str) -> str:
+    """The error for a NaN or infinity in an argument."""
+    return f"{argument} contains {'NaN' if np.isnan(value) else 'infinity'} at {place}"

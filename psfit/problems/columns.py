@@ -8,9 +8,16 @@ import numpy as np
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Floats
 from psfit.problems.aggregative import AggregativeProblem
-from psfit.problems.checks import require_choice, require_flag, require_integer, require_number
+from psfit.problems.checks import (
+    non_finite_message,
+    require_choice,
+    require_flag,
+    require_integer,
+    require_number,
+)
+from psfit.problems.first_pass import Form, build_problem
 from psfit.problems.losses import LOSSES
-from psfit.problems.problem import Problem, build_problem, non_finite_message
+from psfit.problems.problem import Problem
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +51,7 @@ class ColumnSplitProblem:
     def standardised(self) -> Problem:
         """This agent's columns alone, as a problem on one process."""
         require_integer("k", self.k)
-        require_choice("loss", self.loss, LOSSES)
+        require_choice("loss", self.loss, ("squared", "logistic"))
         require_number("l2", self.l2)
         require_flag("fit_intercept", self.fit_intercept)
         X = self.X if hasattr(self.X, "tocsc") else np.asarray(self.X, dtype=np.float64)
@@ -58,8 +65,8 @@ class ColumnSplitProblem:
             raise ValueError(non_finite_message("y", y[bad[0]], f"row {bad[0]}"))
         if loss.classifies and set(np.unique(y)) != {0, 1}:
             raise ValueError("y must hold both 0 and 1, and nothing else, for the logistic loss")
-        options: dict[str, Any] = {"k": self.k, "l2": self.l2, "fit_intercept": self.fit_intercept}
-        return build_problem(X, y, None, Communicator(), loss=loss, **options)
+        form = Form(loss=loss, fit_intercept=self.fit_intercept)
+        return build_problem(X, y, None, Communicator(), form, k=self.k, l2=self.l2)
 
     def aggregative(self, own: Problem, n_agents: int, with_intercept: bool) -> AggregativeProblem:
         """The same problem in aggregative form; x starts with the intercept on one agent."""

@@ -133,7 +133,8 @@ class DenseDesign:
 
         def cross(rows: slice) -> Floats:
             block = left._block(rows, weights)
-            if self._span is None:
+            # CuPy would make a slow copy of some rows of an X that lies by columns.
+            if self._span is None or (self.device.is_gpu and lies_by_columns(self.X)):
                 return block.T @ self._block(rows)
             if not self.plain:
                 totals.append((rows.start, block.sum(axis=0)))

@@ -53,6 +53,18 @@ class Cholesky:
         return lapack.dtrtri(self._lower, lower=True)[0] if len(self.kept) else np.empty((0, 0))
 
 
+def damped(hessian: Floats, gradient: Floats, point: Floats) -> Floats:
+    """A Hessian made definite, for a function that may still descend where it is flat."""
+    damping = np.abs(gradient).max() / (3 * max(1.0, np.abs(point).max()))
+    return hessian + damping * np.eye(len(point))
+
+
+def damped_cholesky(hessian: Floats, gradient: Floats, point: Floats) -> Cholesky:
+    """The factorisation of a Hessian, `damped` if it is singular."""
+    factor = Cholesky(hessian)
+    return factor if len(factor.kept) == len(point) else Cholesky(damped(hessian, gradient, point))
+
+
 def shifted_solver(matrix: Floats, shift: Floats | float) -> Solve:
     """A solver for ``matrix + diag(shift)``, on the matrix's device, for a positive `shift`."""
     device, shifted = device_of(matrix), matrix.copy()

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from psfit.kernels.arrays import Floats
+from psfit.problems.box import BoxSolver
 from psfit.problems.factor import Solve
 
 #: Given a point and whether the Hessian is wanted: value, gradient and a solver for the Hessian.
-Evaluate = Callable[[Floats, bool], tuple[float, Floats, Solve | None]]
+Evaluate = Callable[[Floats, bool], tuple[float, Floats, Solve | BoxSolver | None]]
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Minimum:
 
     point: Floats
     value: float
-    solve: Solve
+    solve: Solve | BoxSolver
     converged: bool
 
 
@@ -29,7 +30,7 @@ def minimise(
     relative: float,
     absolute: float,
     reuse: bool = False,
-    solve: Solve | None = None,
+    solve: Solve | BoxSolver | None = None,
     cutoff: float = np.inf,
     max_steps: int = 200,
 ) -> Minimum:
@@ -37,14 +38,14 @@ def minimise(
 
     With `reuse`, a Hessian (at first `solve`) is kept while it shrinks the decrement fast. The
     search is abandoned once it is unlikely to get below `cutoff`; the value is then a hopeful
-    estimate, still above `cutoff`.
+    estimate, still above `cutoff`. With a `BoxSolver`, `point` must be within its bounds.
     """
     value, gradient, fresh = evaluate(point, solve is None)
     previous = np.inf
     for _ in range(max_steps):
         solve = fresh or solve
         assert solve is not None
-        step = solve(gradient)
+        step = solve.step(point, gradient) if isinstance(solve, BoxSolver) else solve(gradient)
         decrement = float(gradient @ step)
         rounding = 1e-14 * abs(value)
         if decrement <= relative * abs(value) + absolute or previous <= decrement <= rounding:

@@ -1,67 +1,100 @@
 """One rank's part of the objective."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from psfit.kernels.arrays import Floats, Indices
-from psfit.problems.design import Design
-from psfit.problems.losses import Loss
+from psfit.problems.curvature import Curvature, OutputCurvature, RowCurvature
+from psfit.problems.losses.base import Loss, Terms
 
 
 @dataclass(eq=False)
 class LocalObjective:
     """``f(theta) = sum_i weights_i loss(y_i, eta_i)`` over this rank's rows, without the ridge.
 
-    theta holds the intercept, if it is a variable, and then one coefficient per column. All arrays
+    theta holds the intercepts that are variables, and then one coefficient per column. All arrays
     are on the design's device.
     """
 
-    design: Design
+    #: A `Design`, or an `OutputsDesign` if y has the shape (outputs, n).
+    design: Any
     loss: Loss
     y: Floats
     #: These sum to 1 over all ranks.
     weights: Floats
-    #: 1 if the intercept is a variable, else 0. Centring removes it from a quadratic loss.
+    #: How many outputs, from the first, have an intercept. Centring removes a quadratic loss's.
     n_intercepts: int
+    #: A known part of eta.
+    offset: Floats | None = None
 
     def __post_init__(self) -> None:
-        self.size = self.n_intercepts + self.design.shape[1]
+        self.size: int = self.n_intercepts + self.design.shape[1]
         self.device = self.design.device
 
     def restrict(self, columns: Indices, keep_as: str | None) -> "LocalObjective":
         """The objective with every other coefficient held at zero; see `Design.select`."""
         return replace(self, design=self.design.select(columns, keep_as))
 
-    def row_terms(self, theta: Floats) -> tuple[Floats, Floats, Floats]:
-        """The value, without dimensions, and each row's weighted slope and curvature."""
-        return self.terms_at(self.predict(theta))
+    def predict(self, theta: Floats) -> Floats:
+        """The linear predictor of each row, without the offset."""
+        return self.plus_intercepts(self.design.times(theta[self.n_intercepts :]), theta)
 
-    def terms_at(self, eta: Floats) -> tuple[Floats, Floats, Floats]:
-        """`row_terms`, given the linear predictor."""
-        values, slopes, curvatures = self.loss.derivatives(self.y, eta)
-        return self.weights @ values, self.weights * slopes, self.weights * curvatures
+    def plus_intercepts(self, eta: Floats, theta: Floats) -> Floats:
+        """`eta`, after adding the intercepts at the head of theta to it."""
+        if self.n_intercepts and eta.ndim == 1:
+            eta += theta[0]
+        elif self.n_intercepts:
+            eta[: self.n_intercepts] += theta[: self.n_intercepts, None]
+        return eta
+
+    def row_terms(self, theta: Floats, smoothing: float | None = None) -> Terms:
+        """The value, the rows' weighted slopes and their curvature."""
+        return self.terms_at(self.predict(theta), smoothing)
+
+    def terms_at(self, eta: Floats, smoothing: float | None = None) -> Terms:
+        """`row_terms`, given `predict`'s result."""
+        loss = self.loss if smoothing is None else self.loss.smoothed(smoothing)
+        return loss.terms(self.y, eta if self.offset is None else eta + self.offset, self.weights)
+
+    def unit_curvature(self) -> Curvature:
+        """The curvature of a quadratic loss."""
+        if self.y.ndim == 1:
+            return RowCurvature(self.weights)
+        return OutputCurvature(self.weights[None])
 
     def gradient(self, slopes: Floats) -> Floats:
         """The gradient in theta, given the rows' slopes."""
         gradient = self.device.xp.empty(self.size)
-        gradient[: self.n_intercepts] = slopes.sum()
+        gradient[: self.n_intercepts] = self.in_intercepts(slopes)
         gradient[self.n_intercepts :] = self.design.transposed_times(slopes)
         return gradient
 
-    def hessian(self, curvatures: Floats) -> Floats:
-        """The Hessian in theta, given the rows' curvatures."""
-        gram = self.design.gram(curvatures)
-        if not self.n_intercepts:
+    def in_intercepts(self, slopes: Floats) -> Floats:
+        """The head of `gradient`."""
+        return slopes.sum(axis=-1).reshape(-1)[: self.n_intercepts]
+
+    def along_intercepts(self, curvature: Curvature) -> Iterator[Floats]:
+        """For each intercept, how the rows' slopes change with it."""
+        if isinstance(curvature, RowCurvature):
+            yield from [curvature.weights][: self.n_intercepts]
+            return
+        for index in range(self.n_intercepts):
+            change = self.device.xp.zeros(self.y.shape)
+            change[index] = 1.0
+            yield curvature.times(change)
+
+    def hessian(self, curvature: Curvature) -> Floats:
+        """The Hessian in theta."""
+        gram, lead = curvature.gram(self.design), self.n_intercepts
+        if not lead:
             return gram
         hessian = self.device.xp.empty((self.size, self.size))
-        hessian[1:, 1:] = gram
-        hessian[0] = hessian[:, 0] = self.gradient(curvatures)
+        hessian[lead:, lead:] = gram
+        for index, slopes in enumerate(self.along_intercepts(curvature)):
+            hessian[index] = hessian[:, index] = self.gradient(slopes)
         return hessian
 
-    def hessian_times(self, curvatures: Floats, direction: Floats) -> Floats:
+    def hessian_times(self, curvature: Curvature, direction: Floats) -> Floats:
         """The Hessian's product with `direction`."""
-        return self.gradient(curvatures * self.predict(direction))
-
-    def predict(self, theta: Floats) -> Floats:
-        """The linear predictor of each row."""
-        eta = self.design.times(theta[self.n_intercepts :])
-        return eta + theta[0] if self.n_intercepts else eta
+        return self.gradient(curvature.times(self.predict(direction)))

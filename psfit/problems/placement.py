@@ -6,7 +6,7 @@ from typing import Any
 
 from psfit.comm.base import Communicator
 from psfit.comm.launch import is_shared, mark_shared
-from psfit.kernels.cuda.gpu import Gpu, open_gpu
+from psfit.kernels.cuda.gpu import Gpu, open_gpu, tried_out
 from psfit.kernels.cuda.library import GpuUnavailableError
 from psfit.kernels.device import HOST, Device, device_of, is_on_gpu
 
@@ -25,12 +25,12 @@ _OUT_OF_MEMORY = "ALLOC_FAILED", "MemoryAllocation", "OUT_OF_MEMORY", "OutOfMemo
 _REMEDIES = "Use more GPUs, a float32 X, or device='cpu'"
 
 
-def gains_from_gpu(X: Any, k: int, *, quadratic: bool, threads: int) -> bool:
-    """Whether the host would take longer over a fit than a GPU takes to start and receive X."""
+def gains_from_gpu(X: Any, k: int, *, quadratic: bool, threads: int, fits: int = 1) -> bool:
+    """Whether the host would take longer over some fits than a GPU takes to start and receive X."""
     n, p = X.shape
     gram_terms = X.size / max(p, 1) * min(2 * k, p, 2 * n) ** 2
     seconds = (_PER_ENTRY * X.size + _PER_GRAM_TERM * gram_terms) * (1 if quadratic else _ITERATIVE)
-    return seconds / min(threads, _USEFUL_THREADS) > _START + _PER_BYTE * _bytes_of(X)
+    return fits * seconds / min(threads, _USEFUL_THREADS) > _START + _PER_BYTE * _bytes_of(X)
 
 
 @contextmanager
@@ -72,12 +72,11 @@ def rank_on_node(comm: Communicator) -> int | None:
 def _choose(X: Any, comm: Communicator, *, required: bool, allowed: bool) -> Device:
     index, gpu, free = rank_on_node(comm), None, 0
     with comm.agreed():
-        if allowed and is_on_gpu(X):
-            holder = device_of(X.data if _is_sparse(X) else X)
-            assert isinstance(holder, Gpu)
-            index = holder.index
         try:
-            gpu = open_gpu(index) if allowed else None
+            if allowed and is_on_gpu(X):
+                gpu = tried_out(device_of(X.data if _is_sparse(X) else X))
+            elif allowed:
+                gpu = open_gpu(index)
             free = gpu.memory()[0] if gpu else 0
         except GpuUnavailableError:
             if required:
@@ -116,4 +115,6 @@ def _describe(X: Any, device: Device) -> str:
 
 
 def _size(count: int) -> str:
+    if count < 1e6:
+        return f"{count:,} bytes"
     return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

@@ -1,11 +1,13 @@
 """Proximal steps: ``argmin f(x) + (rho/2) |x - centre|^2``."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from psfit.kernels.arrays import Floats
 from psfit.problems import newton
+from psfit.problems.curvature import Curvature
 from psfit.problems.factor import Solve, conjugate_gradients, shifted_solver
 from psfit.problems.objective import LocalObjective
 
@@ -55,7 +57,7 @@ class NewtonProximal:
         self._objective, self._ridge, self._accuracy = objective, ridge, accuracy
         self._point = np.zeros(objective.size)
         self._rho = np.nan
-        self._solve: Solve | None = None
+        self._solve: Any = None
 
     def __call__(self, centre: Floats, rho: float) -> Floats:
         objective, ridge = self._objective, self._ridge
@@ -77,7 +79,7 @@ class NewtonProximal:
         self._point, self._solve, self._rho = found.point, found.solve, rho
         return found.point
 
-    def _solver(self, curvatures: Floats, shift: Floats) -> Solve:
+    def _solver(self, curvatures: Curvature, shift: Floats) -> Solve:
         objective = self._objective
         if objective.size <= _LARGEST_LOCAL_HESSIAN:
             return shifted_solver(objective.hessian(curvatures), shift)
@@ -95,7 +97,7 @@ class SteppedProximal:
 
     def __init__(self, objective: LocalObjective, ridge: Floats) -> None:
         self._objective, self._ridge, self._xp = objective, ridge, objective.device.xp
-        self._point, self._eta = self._xp.zeros(objective.size), self._xp.zeros(len(objective.y))
+        self._point, self._eta = self._xp.zeros(objective.size), self._xp.zeros(objective.y.shape)
         self._factorised = objective.size <= _LARGEST_LOCAL_HESSIAN
         self._solve: Solve = lambda gradient: gradient
         self._rho, self._calls = np.nan, 0
@@ -118,20 +120,25 @@ class SteppedProximal:
                 direction = steepest + xp.clip(share, 0.0, 1.0) * old_direction
             last = gradient, direction, -(gradient @ steepest)
             change = objective.predict(direction)
-            curvature = (self._curvatures * change) @ change + (shift * direction) @ direction
-            length = self._damped(-(gradient @ direction) / (curvature + 1e-300), change)
+            length = self._length(gradient @ direction, (shift * direction) @ direction, change)
             self._move_by(length * direction, length * change)
         return self._point
 
-    def _damped(self, length: Floats, change: Floats) -> Floats:
-        """A Newton step along a line, shortened so that it is sure to descend.
+    def _length(self, slope: Floats, stiffness: Floats, change: Floats) -> Floats:
+        """A Newton step along a line that changes eta so, shortened so that it is sure to descend.
 
-        That holds for a loss whose curvature changes by at most a factor e when eta moves by one
-        (Bach, Self-concordant analysis for logistic regression, 2010).
+        Either the curvature has a bound, or it changes by at most a factor e when eta moves by one
+        (Bach, Self-concordant analysis for logistic regression, 2010); twice that for softmax.
         """
-        if self._objective.loss.quadratic or not len(change):
+        objective, loss = self._objective, self._objective.loss
+        if loss.most_curvature:
+            curvature = loss.most_curvature * (objective.weights * change * change).sum()
+        else:
+            curvature = (self._curvatures.times(change) * change).sum()
+        length = -slope / (curvature + stiffness + 1e-300)
+        if loss.quadratic or loss.most_curvature or not change.size:
             return length
-        reach = self._xp.abs(length * change).max() + 1e-300
+        reach = change.ndim * self._xp.abs(length * change).max() + 1e-300
         return length * (self._xp.log1p(reach) / reach)
 
     def _move_by(self, step: Floats | float, change: Floats | float) -> None:

@@ -1,7 +1,7 @@
-"""The sparsity set: at most k groups of columns, some of them forced."""
+"""The sparsity set: at most k groups of columns, some of them forced, within bounds."""
 
 from collections.abc import Hashable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -29,6 +29,8 @@ class Sparsity:
     #: Columns of X; group g holds ``columns[starts[g]:starts[g + 1]]``.
     columns: Indices
     starts: Indices
+    #: Lower and upper bounds on the coefficients of `columns`, shape (2, columns); they admit 0.
+    box: Floats | None = None
 
     @classmethod
     def build(
@@ -88,8 +90,19 @@ class Sparsity:
         """The set over the groups at these ascending positions."""
         starts = np.concatenate([[0], np.cumsum(self.sizes[groups])]).astype(np.intp)
         n_forced = int(np.searchsorted(groups, self.n_forced))
-        columns = self.columns[self.entries(groups)]
-        return Sparsity(min(self.k, len(groups)), n_forced, self.ids[groups], columns, starts)
+        entries = self.entries(groups)
+        box = None if self.box is None else self.box[:, entries]
+        k = min(self.k, len(groups))
+        return Sparsity(k, n_forced, self.ids[groups], self.columns[entries], starts, box)
+
+    def with_outputs(self, q: int) -> "Sparsity":
+        """The set in which each column has become q; see `OutputsDesign`."""
+        columns = (q * self.columns[:, None] + np.arange(q)).ravel()
+        return replace(self, columns=columns, starts=q * self.starts)
+
+    def clipped(self, vector: Floats) -> Floats:
+        """The nearest vector within the bounds."""
+        return vector if self.box is None else np.clip(vector, *self.box)
 
     def totals(self, values: Floats) -> Floats:
         """The sum of `values` over each group."""
@@ -101,12 +114,19 @@ class Sparsity:
 
     def largest(self, vector: Floats) -> Indices:
         """Positions of the groups that the l0 projection of `vector` keeps."""
+        if self.box is not None:  # what counts is how much nearer a group lets the projection come
+            inside = self.clipped(vector)
+            vector = np.sqrt(inside * (2 * vector - inside))
         lengths = self.lengths(vector)
         lengths[: self.n_forced] = np.inf
         return kernels.top_k(lengths, self.k)
 
     def project(self, vector: Floats) -> Floats:
         """The l0 projection: `vector` with all but its `largest` groups zeroed."""
+        if self.box is not None:
+            kept, projection = self.entries(self.largest(vector)), np.zeros(len(vector))
+            projection[kept] = self.clipped(vector)[kept]
+            return projection
         fixed = self.starts[self.n_forced]
         free = vector[fixed:], self.starts[self.n_forced :] - fixed, self.k - self.n_forced
         return np.append(vector[:fixed], kernels.l0_proximal(*free)[0])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from psfit.kernels.arrays import Floats
-from psfit.problems.losses import sigmoid
+from psfit.problems.losses.classification import probabilities
 
 
 @dataclass(frozen=True)
@@ -47,4 +47,4 @@ def planted(
     if loss == "squared":
         return Planted(X, signal + noise * rng.standard_normal(n), coef)
     coef *= np.pi / np.sqrt(3) / noise
-    return Planted(X, (rng.random(n) < sigmoid(X @ coef)).astype(np.float64), coef)
+    return Planted(X, (rng.random(n) < probabilities(X @ coef)[:, 1]).astype(np.float64), coef)

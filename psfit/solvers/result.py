@@ -1,10 +1,13 @@
 """What a solver returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+import numpy as np
+
 from psfit.comm.base import Traffic
-from psfit.kernels.arrays import Floats
+from psfit.kernels.arrays import Floats, Indices
+from psfit.solvers.summary import Summarised, Summary
 
 
 class Status(StrEnum):
@@ -27,8 +30,8 @@ class Step:
     residuals: dict[str, float] = field(default_factory=dict)
 
 
-@dataclass(eq=False)
-class Result:
+@dataclass(eq=False, repr=False)
+class Result(Summarised):
     """An answer and how it was reached.
 
     Ranks differ only in `device`, `timings`, `traffic`, `state`, and in `coef` where each owns
@@ -36,8 +39,8 @@ class Result:
     """
 
     #: In the user's units; shapes (features, outputs) and (outputs,).
-    coef: Floats = field(repr=False)
-    intercept: Floats = field(repr=False)
+    coef: Floats
+    intercept: Floats
     objective: float
     status: Status
     #: The parts that ran, joined by "+".
@@ -48,18 +51,18 @@ class Result:
     #: Entries of X that rank 0 read, as a multiple of those it holds.
     passes: float = 0.0
     #: Things that the user should act on, each with its remedy.
-    warnings: list[str] = field(default_factory=list, repr=False)
-    history: list[Step] = field(default_factory=list, repr=False)
+    warnings: list[str] = field(default_factory=list)
+    history: list[Step] = field(default_factory=list)
     #: Seconds by phase.
-    timings: dict[str, float] = field(default_factory=dict, repr=False)
+    timings: dict[str, float] = field(default_factory=dict)
     traffic: Traffic = field(default_factory=Traffic)
     #: Where this rank's X was: "cpu", or such as "cuda:0".
     device: str = "cpu"
 
     #: The multipliers of a coupled problem's inequalities and then its equalities.
-    prices: Floats | None = field(default=None, repr=False)
+    prices: Floats | None = None
     #: This rank's arrays for a warm start, from a solver that takes one.
-    state: dict[str, Floats] | None = field(default=None, repr=False)
+    state: dict[str, Floats] | None = None
 
     @property
     def x(self) -> Floats:
@@ -72,3 +75,39 @@ class Result:
         if self.lower_bound is None:
             return None
         return (self.objective - self.lower_bound) / abs(self.objective) if self.objective else 0.0
+
+    def summary(self) -> Summary:
+        """How the fit went, to print or to show in a notebook."""
+        facts = {
+            "objective": f"{self.objective:.8g}",
+            "status": f"{self.status}, in {sum(self.timings.values()):.2f} s on {self.device}",
+            "method": self.method,
+        }
+        if self.traffic.rounds:
+            facts["traffic"] = f"{self.traffic.bytes:,} bytes in {self.traffic.rounds:,} rounds"
+        if self.warnings:
+            facts["warnings"] = " ".join(self.warnings)
+        return Summary(
+            f"{np.count_nonzero(self.coef.any(axis=1))} of {len(self.coef)} nonzero", facts=facts
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Compact:
+    """A result without its zero coefficients or its history, so that a path can hold many."""
+
+    #: The nonzero rows of `coef`, and how many rows it has.
+    rows: Indices
+    size: int
+    result: Result
+
+    @classmethod
+    def of(cls, result: Result) -> "Compact":
+        rows = np.flatnonzero(result.coef.any(axis=1))
+        return cls(rows, len(result.coef), replace(result, coef=result.coef[rows], history=[]))
+
+    def whole(self) -> Result:
+        """The result with every coefficient."""
+        coef = np.zeros((self.size, self.result.coef.shape[1]))
+        coef[self.rows] = self.result.coef
+        return replace(self.result, coef=coef)

@@ -1,7 +1,7 @@
 """Numba kernels. `psfit.kernels.reference` documents what each computes."""
 
 from psfit.kernels.compiled.dense import dense_moments, dense_times, gather
-from psfit.kernels.compiled.logistic import logistic_rows
+from psfit.kernels.compiled.losses import logistic_rows, running_totals
 from psfit.kernels.compiled.projection import bilinear_step, first_best, l0_proximal, top_k
 from psfit.kernels.compiled.sparse import (
     sparse_gram,
@@ -14,6 +14,7 @@ from psfit.kernels.compiled.swaps import (
     block_gains,
     condition_blocks,
     entry_gains,
+    group_exits,
     pivot_in,
     pivot_out,
     trade_gains,
@@ -29,10 +30,12 @@ __all__ = [
     "entry_gains",
     "first_best",
     "gather",
+    "group_exits",
     "l0_proximal",
     "logistic_rows",
     "pivot_in",
     "pivot_out",
+    "running_totals",
     "sparse_gram",
     "sparse_moments",
     "sparse_times",

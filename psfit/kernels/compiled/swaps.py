@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.arrays import DEPENDENT, Floats, Indices
 from psfit.kernels.compiled.jit import jit
 from psfit.kernels.compiled.projection import first_best
 
@@ -189,3 +189,29 @@ def block_gains(blocks: Floats, r: Floats, floor: Floats, starts: Indices, freed
                     for other in range(one, size):
                         block[one, other] -= link * block[j, other]
     return gains
+
+
+@jit
+def group_exits(
+    A: Floats, H: Floats, b: Floats, slots: Indices, starts: Indices
+) -> tuple[Floats, Floats]:
+    freed, lost = A[slots], b[slots]
+    for group in range(len(starts) - 1):
+        first, size = starts[group], starts[group + 1] - starts[group]
+        block = np.empty((size, size))
+        for one in range(size):
+            for other in range(size):
+                block[one, other] = H[slots[first + one], slots[first + other]]
+        for j in range(size):
+            floor, row = DEPENDENT * H[slots[first + j], slots[first + j]], freed[first + j]
+            scale = block[j, j] ** -0.5 if block[j, j] > floor else 0.0
+            row *= scale
+            lost[first + j] *= scale
+            for one in range(j + 1, size):
+                link, target = block[j, one] * scale, freed[first + one]
+                for column in range(len(row)):
+                    target[column] -= link * row[column]
+                lost[first + one] -= link * lost[first + j]
+                for other in range(one, size):
+                    block[one, other] -= link * block[j, other] * scale
+    return freed, lost

@@ -2,7 +2,8 @@
 
 import os
 import platform
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -15,7 +16,7 @@ from psfit.kernels.cuda.library import GpuUnavailableError
 from psfit.kernels.device import Device
 
 # X goes up in pieces of this size, so that the host never holds a second copy.
-_UPLOAD_BYTES = 1 << 26
+_PIECE_BYTES = 1 << 26
 
 
 class Gpu(Device):
@@ -37,6 +38,8 @@ class Gpu(Device):
             return array
         if not array.size:
             return np.empty(array.shape, array.dtype)
+        if array.nbytes > _PIECE_BYTES:  # CuPy's pool would keep that much pinned for good
+            return array.get()
         return array.get(out=self._pinned(array.shape, array.dtype))
 
     def upload(self, X: Any) -> Any:
@@ -48,7 +51,7 @@ class Gpu(Device):
         if lies_by_columns(X):
             return self.upload(X.T).T
         copy = self.xp.empty(X.shape, X.dtype)
-        step = max(1, _UPLOAD_BYTES // max(1, X.shape[1] * X.itemsize))
+        step = max(1, _PIECE_BYTES // max(1, X.shape[1] * X.itemsize))
         for start in range(0, len(X) if X.size else 0, step):
             copy[start : start + step].set(np.ascontiguousarray(X[start : start + step]))
         return copy
@@ -108,21 +111,37 @@ def visible_gpus() -> int:
 
 
 def open_gpu(index: int | None = None) -> Gpu:
-    """A GPU that has run a kernel and each library: the current one, or that of a local rank.
+    """The current GPU, `tried_out`. The index of a rank on its node first makes that one current.
 
     Indices count the visible devices only, and wrap around. So they are right both when Slurm
     shows a task all of its node's GPUs and when it shows it one.
     """
-    count, cupy = visible_gpus(), library.load("cupy")
-    try:
-        gpu = gpu_at(cupy.cuda.runtime.getDevice() if index is None else index % count)
+    count, cuda = visible_gpus(), library.load("cupy").cuda
+    with _explained():
+        if index is not None:
+            # For good: going back to GPU 0 would give every rank a context, and memory, there.
+            cuda.Device(index % count).use()
+        gpu = gpu_at(cuda.runtime.getDevice())
+    return tried_out(gpu)
+
+
+def tried_out(gpu: Device) -> Gpu:
+    """A GPU, once it has run a kernel and each library."""
+    assert isinstance(gpu, Gpu)
+    with _explained():
         _try_out(gpu)
+    return gpu
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         raise GpuUnavailableError(
             f"the GPU cannot be used: {type(error).__name__}: {str(error).strip():.500}. If a CUDA "
             "library is missing, psfit's `cuda13` and `cuda12` extras install them all"
         ) from error
-    return gpu
 
 
 @cache

@@ -60,7 +60,11 @@ class CudaKernels:
 
     def dense_times(self, X: Any, shift: Any, coef: Any) -> Any:
         (n, p), by_columns = X.shape, lies_by_columns(X)
-        lanes = min(_threads(p // 8), 4 if by_columns else _THREADS)
+        # Down columns, neighbouring threads take neighbouring rows, unless there are too few.
+        lanes = min(
+            _threads(p // 8),
+            max(4, _threads(_BLOCKS * 64 // max(n, 1))) if by_columns else _THREADS,
+        )
         out = self._xp.empty(n)
         arguments = X, n, p, *_strides(X), lanes, not by_columns, shift, coef, out
         blocks = _blocks(n, _THREADS // lanes * _ROWS_PER_TEAM)

@@ -113,7 +113,7 @@ class AggregativeAL(OnGraph):
         theta = np.zeros(own.local.size)
         theta[len(theta) - len(result.x) :] = result.x
         result.coef, intercept = own.in_user_units(np.arange(len(own.factor)), theta)
-        result.intercept = comm.sum(intercept - own.offset) + own.offset
+        result.intercept = comm.sum(intercept - own.level) + own.level
         result.n_samples = own.n_samples
         return result
 

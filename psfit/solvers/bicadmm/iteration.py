@@ -74,6 +74,13 @@ class Iteration:
         free = sparsity.starts[sparsity.n_forced :]
         self._starts, self._fixed = device.put(free - free[0]), n_intercepts + int(free[0])
         self._budget = sparsity.k - sparsity.n_forced
+        self._box = self._cone = None
+        if sparsity.box is not None:
+            box = np.hstack([np.tile([[-np.inf], [np.inf]], n_intercepts), sparsity.box])
+            self._box, self._cone = (
+                device.put(box),
+                device.put(np.where(box, [[-np.inf], [np.inf]], 0)),
+            )
         zeros = device.xp.zeros(n_intercepts + len(sparsity.columns))
         rho_c = schedule.rho_c or curvature / (2 * comm.n_shards)
         rho_b = schedule.rho_b or 0.2 * comm.n_shards * rho_c / max(1, len(sparsity) - sparsity.k)
@@ -129,9 +136,10 @@ class Iteration:
 
         # The step is taken before the news is read, so that one transfer brings both.
         w = total[:-5] / n_shards
-        z, s, t = self._bilinear_step(w)
+        z, s, t, along = self._bilinear_step(w)
         move, mean_away = z - old.z, w - self._mean_u - old.z
-        products = [t, z @ s, z @ z, move @ move, move @ mean_away]
+        yardstick = z if self._box is None else w  # bounds may hold all of z at zero
+        products = [t, along, yardstick @ yardstick, move @ move, move @ mean_away]
         numbers = device.get(xp.concatenate([total[-5:], *(item[None] for item in products)]))
         spread, failed, stop, rho_c, rho_b, t, along, size, moved, drift = numbers.tolist()
         if failed:
@@ -153,16 +161,17 @@ class Iteration:
             "bilinear": abs(bilinear) / scale**0.5,
         }
 
-    def _bilinear_step(self, w: Floats) -> tuple[Floats, Floats, Any]:
-        """The next z, s and t."""
+    def _bilinear_step(self, w: Floats) -> tuple[Floats, Floats, Any, Any]:
+        """The next z, s and t, and z's. Bounds at zero act before the step, and others after it."""
         xp, kernels = self._device.xp, self._device.kernels
         old, fixed, starts = self.state, self._fixed, self._starts
-        z, s, t = w.copy(), xp.zeros(len(w)), 0.0
+        z = w.copy() if self._cone is None else xp.clip(w, *self._cone)
+        s, t = xp.zeros(len(w)), 0.0
         if fixed < len(w):
             ratio = old.rho_b / (self._comm.n_shards * old.rho_c)
-            z[fixed:], t = kernels.bilinear_step(w[fixed:], old.s[fixed:], old.v, ratio, starts)
+            z[fixed:], t = kernels.bilinear_step(z[fixed:], old.s[fixed:], old.v, ratio, starts)
             s[fixed:] = kernels.l0_proximal(z[fixed:], starts, self._budget)[1]
-        return z, s, xp.asarray(t)
+        return z if self._box is None else xp.clip(z, *self._box), s, xp.asarray(t), z @ s
 
     def _next_penalties(
         self, consensus: float, dual: float, bilinear: float

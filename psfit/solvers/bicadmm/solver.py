@@ -20,10 +20,11 @@ from psfit.problems.sparsity import Sparsity
 from psfit.solvers.bicadmm.iteration import Iteration, Schedule, State
 from psfit.solvers.bicadmm.user_problem import ConvexRun, solve_smooth
 from psfit.solvers.driver import Driver
-from psfit.solvers.result import Result
+from psfit.solvers.result import Compact, Result
 from psfit.solvers.search.finish import finish
 from psfit.solvers.search.model import QuadraticModel
-from psfit.solvers.search.oracle import Fit, Oracle
+from psfit.solvers.search.oracle import Oracle
+from psfit.solvers.search.path import PathPlan, PathSearch
 from psfit.solvers.search.shard import Shard
 from psfit.solvers.search.subset_search import SubsetSearch
 
@@ -94,71 +95,101 @@ class BiCADMM:
     def solve(self, problem: Any, comm: Communicator, driver: Driver | None = None) -> Result:
         """The same result on every rank. Collective."""
         driver = driver or Driver()
-        schedule = Schedule(
-            self.rho_c, self.rho_b, self.adapt, self.tol, self.max_iter, self.callback
-        )
         if isinstance(problem, Problem):
-            run = _Run(self, schedule, problem, comm, driver)
-            return run.team.lead(run.lead)
+            run = _Run(self, problem, comm, driver)
+            return run.team.lead(partial(run.lead, problem))
         if not isinstance(problem, ConsensusProblem):
             raise TypeError(f"BiCADMM cannot solve a {type(problem).__name__}")
         if problem.smooth:
-            return solve_smooth(self, schedule, problem, comm, driver)
-        return ConvexRun(self, schedule, problem, comm, driver).solve()
+            return solve_smooth(self, self._schedule(), problem, comm, driver)
+        return ConvexRun(self, self._schedule(), problem, comm, driver).solve()
+
+    def _schedule(self) -> Schedule:
+        return Schedule(self.rho_c, self.rho_b, self.adapt, self.tol, self.max_iter, self.callback)
+
+
+def shares_a_path(solver: Any, problem: Problem) -> bool:
+    """Whether `solve_paths` applies."""
+    fits = problem.sparsity.widest_support <= LARGEST_FACTOR
+    return isinstance(solver, BiCADMM) and solver.swaps and fits
+
+
+def solve_paths(
+    solver: Any, problem: Problem, comm: Communicator, driver: Driver, plan: PathPlan
+) -> list[list[Compact]]:
+    """For each ridge of the plan, a result for each size. Collective."""
+    run = _Run(solver, problem, comm, driver)
+    return run.team.lead(partial(run.lead_paths, plan))
 
 
 class _Run:
     """One fit. Rank 0 leads it, and every rank takes part in `_iterate_together`."""
 
     def __init__(
-        self,
-        settings: BiCADMM,
-        schedule: Schedule,
-        problem: Problem,
-        comm: Communicator,
-        driver: Driver,
+        self, settings: BiCADMM, problem: Problem, comm: Communicator, driver: Driver
     ) -> None:
         self._settings, self._problem, self._comm, self._driver = settings, problem, comm, driver
-        self._schedule = schedule
+        self._schedule = settings._schedule()
         self._shard = Shard(problem.local)
         self.team = Team(comm, {**self._shard.routines(), "iterate": self._iterate_together})
         self._exhausted = False
 
-    def lead(self) -> Result:
-        oracle = Oracle(self._problem, self.team)
-        found, method = self._search(oracle)
-        return finish(
-            oracle, self._driver, found, method, self._settings if self._exhausted else None
-        )
-
-    def _search(self, oracle: Oracle) -> tuple[Fit, str]:
+    def lead(self, problem: Problem) -> Result:
         settings, driver, sparsity = self._settings, self._driver, self._problem.sparsity
-        nothing_to_choose = sparsity.k == sparsity.n_forced or not oracle.null.objective
-        if nothing_to_choose or (sparsity.k == len(sparsity) and settings.route == "auto"):
-            size = sparsity.n_forced if nothing_to_choose else sparsity.k
+        oracle = Oracle(problem, self.team)
+        if self._nothing_to_choose() or (sparsity.k == len(sparsity) and settings.route == "auto"):
+            size = sparsity.n_forced if self._nothing_to_choose() else sparsity.k
             with driver.phase("refit"):
-                return oracle.refit(sparsity.ids[:size], oracle.null), "refit"
+                found, method = oracle.refit(sparsity.ids[:size], oracle.null), "refit"
+        else:
+            search, method = self._first_search(oracle)
+            if "swaps" in method:
+                search.refine(perturb=settings.perturb)
+            found = search.fit
+        return finish(oracle, driver, found, method, settings if self._exhausted else None)
 
-        swaps = settings.swaps and sparsity.widest_support <= LARGEST_FACTOR
+    def lead_paths(self, plan: PathPlan) -> list[list[Compact]]:
+        if self._nothing_to_choose():
+            results = (self.lead(self._problem.with_l2(l2)) for l2 in plan.l2s)
+            return [[Compact.of(result)] * len(plan.ks) for result in results]
+        oracle = Oracle(self._problem.with_l2(plan.l2s[0]), self.team)
+        search, method = self._first_search(oracle)
+        path = PathSearch(oracle, self._driver, search, plan, perturb=self._settings.perturb)
+        exhausted = self._settings if self._exhausted else None
+        ends = plan.l2s[0], plan.l2s[-1]
+        return [
+            path.results(self._problem.with_l2(l2), method, exhausted, outermost=l2 in ends)
+            for l2 in plan.l2s
+        ]
+
+    def _nothing_to_choose(self) -> bool:
+        problem = self._problem
+        perfect = problem.null_objective <= problem.least_objective
+        return perfect or problem.sparsity.k == problem.sparsity.n_forced
+
+    def _first_search(self, oracle: Oracle) -> tuple[SubsetSearch, str]:
+        """The search after the ADMM and the working set, and the names of all its parts."""
+        settings = self._settings
+        swaps = settings.swaps and self._problem.sparsity.widest_support <= LARGEST_FACTOR
         on_gram = settings.route == "auto" and swaps
+        if not (on_gram or self._problem.local.loss.separable):
+            raise ValueError(
+                "the Cox loss does not split into one term for each rank, so it cannot iterate by "
+                f"consensus. Use solver='auto', with at most {LARGEST_FACTOR} columns in a model"
+            )
         parts = {
             "working set": settings.working_set,
             "bicadmm (gram)" if on_gram else "bicadmm (consensus)": True,
             "swaps": swaps,
             "perturbation": swaps and settings.perturb,
         }
+        propose = partial(self._propose, on_gram)
         search = SubsetSearch(
-            oracle,
-            driver,
-            partial(self._propose, on_gram),
-            working_set=settings.working_set,
-            swaps=swaps,
+            oracle, self._driver, propose, working_set=settings.working_set, swaps=swaps
         )
-        with driver.phase("working set"):
+        with self._driver.phase("working set"):
             search.alternate(self._starting_groups())
-        if swaps:
-            search.refine(perturb=settings.perturb)
-        return search.fit, " + ".join(name for name, ran in parts.items() if ran)
+        return search, " + ".join(name for name, ran in parts.items() if ran)
 
     def _starting_groups(self) -> Indices:
         """The forced groups, and the largest of a warm start."""

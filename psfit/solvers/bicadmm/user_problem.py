@@ -151,9 +151,7 @@ class ConvexRun:
             # No gradient says which group would restore feasibility, so all are worth a try.
             return Refit(support, np.inf, nothing + 1, nothing)
         x[chosen.columns] = iteration.state.z
-        with comm.agreed():
-            own = np.append(model.slopes(), model.value())
-        total = comm.sum(own)
+        total = comm.sum_of(lambda: np.append(model.slopes(), model.value()), model.size + 1)
         objective = total[-1] if apart <= _APART else np.inf
         pulls, sizes = (sparsity.lengths(vector[sparsity.columns]) for vector in (total[:-1], x))
         return Refit(support, float(objective), pulls, sizes, x, apart <= 100 * tol)

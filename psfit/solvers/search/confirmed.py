@@ -10,7 +10,7 @@ from psfit.solvers.driver import Driver
 from psfit.solvers.search.descent import Descent
 from psfit.solvers.search.gains import Gains, exit_costs
 from psfit.solvers.search.model import QuadraticModel
-from psfit.solvers.search.oracle import Fit
+from psfit.solvers.search.refits import Fit
 from psfit.solvers.search.tableau import Tableau
 
 # A support counts as a local optimum once this many of the best-ranked trades have failed, ...
@@ -25,8 +25,10 @@ class ConfirmedDescent(Descent):
     `persistence` is counted work to spend on further trades before giving up on a support.
     """
 
-    def __init__(self, model: QuadraticModel, driver: Driver, persistence: float = 0.0) -> None:
-        super().__init__(model, driver)
+    def __init__(
+        self, model: QuadraticModel, driver: Driver, k: int | None = None, persistence: float = 0.0
+    ) -> None:
+        super().__init__(model, driver, k)
         self._persistence = persistence
         self.exact = True
 
@@ -43,7 +45,7 @@ class ConfirmedDescent(Descent):
 
     def worth_trying(self, tableau: Tableau, gains: Floats) -> Mask:
         costs = exit_costs(tableau)
-        if len(tableau.groups) < self.sparsity.k or not len(costs):
+        if len(tableau.groups) < self.k or not len(costs):
             return super().worth_trying(tableau, gains)
         return gains > -_model_error(costs, tableau.objective).min()
 
@@ -68,12 +70,16 @@ class ConfirmedDescent(Descent):
         gains, slack = Gains.inside(tableau), oracle.tolerance(fit.objective)
         entering, members = kernels.top_k(gains.trades(), _ENTERING), tableau.removable()
         table = gains.table(entering)
-        table[table <= -_model_error(exit_costs(tableau), fit.objective)[:, None]] = -np.inf
+        plausible = table > -_model_error(exit_costs(tableau), fit.objective)[:, None]
+        # Where the model is less to be trusted, persistence goes on to the other trades.
+        trusted = oracle.problem.gradual and oracle.problem.bounds is None
+        trials = _TRIALS if trusted else min(_TRIALS, int(plausible.sum()))
+        table[~plausible & trusted] = -np.inf
         end = oracle.work.spent + self._persistence
         for attempt in range(table.size):
             row, column = divmod(kernels.first_best(table.ravel(), slack), len(entering))
             predicted, table[row, column] = table[row, column], -np.inf
-            if predicted == -np.inf or (attempt >= _TRIALS and oracle.work.spent >= end):
+            if predicted == -np.inf or (attempt >= trials and oracle.work.spent >= end):
                 break
             ids = self.sparsity.ids[sorted(tableau.groups - {members[row]} | {entering[column]})]
             trial = oracle.refit(ids, fit, cutoff=fit.objective)

@@ -12,21 +12,27 @@ from psfit.solvers.driver import Driver
 from psfit.solvers.search.device_trades import suits_device, trade_on_device
 from psfit.solvers.search.gains import Gains, exit_costs
 from psfit.solvers.search.model import QuadraticModel
-from psfit.solvers.search.oracle import Fit, Oracle
+from psfit.solvers.search.oracle import Oracle
+from psfit.solvers.search.refits import Fit
 from psfit.solvers.search.shard import Point
 from psfit.solvers.search.tableau import Tableau
 
 
 class Descent:
-    """Exact moves on one quadratic model. Tableaus passed in may be changed in place."""
+    """Exact moves on one quadratic model. Tableaus passed in may be changed in place.
 
-    def __init__(self, model: QuadraticModel, driver: Driver) -> None:
+    Supports have at most `k` groups, by default as many as the model allows.
+    """
+
+    def __init__(self, model: QuadraticModel, driver: Driver, k: int | None = None) -> None:
         self.model, self.driver = model, driver
         self.oracle: Oracle = model.oracle
         self.sparsity: Sparsity = model.sparsity
+        self.k = self.sparsity.k if k is None else min(k, self.sparsity.k)
         #: Whether tableaus hold the true objective, and not only a model of it.
         self.exact = self.oracle.quadratic
-        self._optima: set[frozenset[int]] = set()
+        #: Supports, as positions in the model, that no trade improves.
+        self.optima: set[frozenset[int]] = set()
 
     def start(self, groups: Iterable[int], near: Tableau | None = None) -> Tableau:
         """A fresh tableau on these groups, free of accumulated rounding."""
@@ -57,7 +63,7 @@ class Descent:
         """Fill the support, and make the best trade until none helps."""
         tableau = self.grow(self._without_idle(tableau))
         visited = set()  # rounding in a near-singular tableau could otherwise cycle
-        while (key := frozenset(tableau.groups)) not in self._optima and key not in visited:
+        while (key := frozenset(tableau.groups)) not in self.optima and key not in visited:
             if self.driver.expired():
                 return tableau
             visited.add(key)
@@ -65,14 +71,14 @@ class Descent:
             if traded is None:
                 break
             tableau = self.grow(traded)
-        self._optima.add(key)
+        self.optima.add(key)
         return tableau
 
     def grow(
         self, tableau: Tableau, barred: Collection[int] = (), noise: Floats | None = None
     ) -> Tableau:
         """Forward selection up to k groups, none `barred`, with gains multiplied by `noise`."""
-        while (room := self.sparsity.k - len(tableau.groups)) > 0:
+        while (room := self.k - len(tableau.groups)) > 0:
             added = 0
             while added < self._batch(room) and self._add_best(tableau, barred, noise):
                 added += 1
@@ -80,6 +86,16 @@ class Descent:
                 break
             tableau = self.settle(tableau)
         return tableau
+
+    def shrink(self, tableau: Tableau) -> Tableau:
+        """Backward elimination down to k groups. Among ties the highest leaves."""
+        if len(tableau.groups) <= self.k:
+            return tableau
+        while len(tableau.groups) > self.k:
+            slack = self.oracle.tolerance(tableau.objective)
+            from_highest = -exit_costs(tableau)[::-1]
+            tableau.drop(tableau.removable()[-1 - kernels.first_best(from_highest, slack)])
+        return self.settle(tableau)
 
     def tidy(self, tableau: Tableau) -> Tableau:
         """Drop members that add nothing, and give each tie to the lowest group."""
@@ -143,5 +159,5 @@ class Descent:
         return tableau
 
     def _may_trade(self, tableau: Tableau) -> bool:
-        known = frozenset(tableau.groups) in self._optima
+        known = frozenset(tableau.groups) in self.optima
         return not known and not self.driver.expired() and self.can_fall(tableau)

@@ -9,12 +9,14 @@ _LEAST_ENTRIES = 500_000
 
 
 def suits_device(tableau: Tableau) -> bool:
-    """Whether there is a GPU, and the tableau is large, full and free of groups."""
+    """Whether there is a GPU, and the tableau is large and free of groups, bounds and
+    redundant columns."""
     sparsity = tableau.sparsity
     return (
         tableau.model.oracle.problem.device.is_gpu
         and tableau.size * len(tableau.r) >= _LEAST_ENTRIES
-        and tableau.size == sparsity.k
+        and tableau.size == len(tableau.groups)
+        and sparsity.box is None
         and not sparsity.grouped
     )
 

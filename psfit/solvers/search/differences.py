@@ -30,9 +30,7 @@ class DifferenceShard:
         """This agent's shard, and what all agents know of the problem. Collective."""
         sparsity = problem.agreed_sparsity(comm)
         size = len(sparsity.columns)
-        with comm.agreed():
-            at_zero = np.append(*problem.evaluate(np.zeros(size)))
-        total = comm.sum(at_zero)
+        total = comm.sum_of(lambda: np.append(*problem.evaluate(np.zeros(size))), 1 + size)
         outline = Outline(
             sparsity=sparsity,
             ridge=np.zeros(size),
@@ -72,12 +70,8 @@ class DifferenceShard:
         return (self.problem.slope(x + step * move) - self.problem.slope(x))[point.columns] / step
 
     def moments(self, point: Point, columns: Indices) -> Floats:
-        sums = np.zeros((3, 1 + len(columns)))
-        sums[1, 1:] = [
-            row[column] for column, row in zip(columns, self._rows(point, columns), strict=True)
-        ]
-        sums[2, 1:] = self.problem.slope(self._x(point))[columns]
-        return sums
+        diagonal = [row[j] for j, row in zip(columns, self._rows(point, columns), strict=True)]
+        return np.array([diagonal, self.problem.slope(self._x(point))[columns]])
 
     def gram(self, point: Point, left: Indices | None, right: Indices) -> Floats:
         block = np.array([row[right] for row in self._rows(point, right if left is None else left)])

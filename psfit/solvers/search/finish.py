@@ -2,17 +2,30 @@
 
 from typing import Any
 
+import numpy as np
+
 from psfit.solvers.driver import Driver
 from psfit.solvers.result import Result, Status
-from psfit.solvers.search.oracle import Fit, Oracle
+from psfit.solvers.search.oracle import Oracle
+from psfit.solvers.search.refits import Fit
 
 
-def finish(oracle: Oracle, driver: Driver, found: Fit, method: str, exhausted: Any) -> Result:
+def finish(
+    oracle: Oracle,
+    driver: Driver,
+    found: Fit,
+    method: str,
+    exhausted: Any,
+    *,
+    polish: bool = True,
+    warn: bool = True,
+) -> Result:
     """Polish a fit and report it. `exhausted` is the solver if it ran out of iterations."""
-    problem = oracle.problem
-    with driver.phase("refit"):
-        fit = oracle.polish(found)
-        driver.record(fit.objective)
+    problem, fit = oracle.problem, found
+    if polish:
+        with driver.phase("refit"):
+            fit = oracle.polish(found)
+            driver.record(fit.objective)
     coef, intercept = problem.in_user_units(fit.point.columns, fit.point.theta)
     result = driver.result(coef, fit.objective, method, exhausted)
     result.intercept, result.n_samples, result.passes = (
@@ -20,16 +33,16 @@ def finish(oracle: Oracle, driver: Driver, found: Fit, method: str, exhausted: A
         problem.n_samples,
         problem.passes(),
     )
-    if not found.converged and not problem.n_samples:
+    if not found.converged and problem.least_objective == -np.inf:
         result.status = Status.MAX_ITER
         result.warnings.append(
             "The refit found no minimum. Check that the objective is convex and bounded below, "
             "and that the gradient matches it."
         )
     perfect = fit.objective <= 1e-8 * problem.null_objective
-    if problem.may_separate() and (perfect or oracle.has_gone_flat(fit)):
+    if warn and (cause := problem.divergence()) and (perfect or oracle.has_gone_flat(fit)):
         result.warnings.append(
-            "The chosen features separate the classes, at least in part, so some coefficients "
+            f"The chosen features {cause}, at least in part, so some coefficients "
             "have no finite optimum and their size is arbitrary. Set l2 above 0."
         )
     return result

@@ -6,7 +6,8 @@ import numpy as np
 
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.sparsity import Sparsity
-from psfit.solvers.search.oracle import Fit, Oracle
+from psfit.solvers.search.oracle import Oracle
+from psfit.solvers.search.refits import Fit
 
 # Gram rows fetched one at a time are cached up to this many entries.
 _CACHED_ENTRIES = 1 << 22
@@ -31,13 +32,15 @@ class QuadraticModel:
             return
         expansion, size = self.expansion, len(self.sparsity.columns)
         old = np.zeros(size, dtype=bool)
-        if earlier and earlier._gram is not None and earlier.expansion.fit is expansion.fit:
+        alike = earlier and (self.oracle.quadratic or earlier.expansion.fit is expansion.fit)
+        if earlier and alike and earlier._gram is not None:
             old[self.sparsity.entries(self.sparsity.locate(earlier.sparsity.ids))] = True
         if earlier and 2 * old.sum() >= size:
             gram, new = np.empty((size, size)), np.flatnonzero(~old)
             gram[np.ix_(old, old)] = earlier._gram
-            gram[new] = self.oracle.gram(expansion.take(new), expansion)
-            gram[:, new] = gram[new].T
+            if len(new):
+                gram[new] = self.oracle.gram(expansion.take(new), expansion)
+                gram[:, new] = gram[new].T
         else:
             gram = self.oracle.gram(None, expansion)
         np.fill_diagonal(gram, expansion.diagonal)

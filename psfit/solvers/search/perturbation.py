@@ -37,6 +37,14 @@ class Effort:
         """The effort with its budgets multiplied."""
         return replace(self, modest=self.modest * modest, most=self.most * most)
 
+    def after(self, spent: float) -> "Effort":
+        """On a large problem, a search of the usual length would be too short to matter."""
+        return self.scaled(1 + spent / 6e8, 1 + spent / 2e10)
+
+    def share(self, share: float) -> "Effort":
+        """This part of the effort."""
+        return replace(self.scaled(share, share), least=self.least * share)
+
     def budget(self, spread: float) -> float:
         """The work to spend when descents end this far from the best, relatively, on average."""
         modest = self.modest if spread > _CLOSE else self.modest / 2
@@ -132,5 +140,5 @@ def _kick(descent: Descent, tableau: Tableau, rng: np.random.Generator) -> Table
 def _restart(descent: Descent, rng: np.random.Generator) -> Tableau:
     sparsity = descent.sparsity
     forced, free = sparsity.n_forced, len(sparsity) - sparsity.n_forced
-    drawn = forced + rng.choice(free, sparsity.k - forced, replace=False)
+    drawn = forced + rng.choice(free, descent.k - forced, replace=False)
     return descent.start([*range(forced), *drawn])

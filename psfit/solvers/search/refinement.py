@@ -12,8 +12,9 @@ from psfit.solvers.search.confirmed import ConfirmedDescent
 from psfit.solvers.search.descent import Descent
 from psfit.solvers.search.finish import finish
 from psfit.solvers.search.model import QuadraticModel
-from psfit.solvers.search.oracle import Fit, Oracle
+from psfit.solvers.search.oracle import Oracle
 from psfit.solvers.search.perturbation import Effort, explore
+from psfit.solvers.search.refits import Fit
 
 # A tableau over every column is k x p; beyond this many entries there are no swaps.
 _LARGEST_TABLEAU = 1 << 26
@@ -43,7 +44,7 @@ def _improved(
         descent = (
             Descent(model, driver)
             if oracle.quadratic
-            else ConfirmedDescent(model, driver, _PERSISTENCE)
+            else ConfirmedDescent(model, driver, persistence=_PERSISTENCE)
         )
         best = descent.descend(descent.start(fit.ids))
         driver.record(best.objective)

@@ -7,7 +7,8 @@ from psfit.kernels.arrays import Floats, Indices, Mask
 from psfit.problems.factor import Cholesky
 from psfit.problems.sparsity import Sparsity
 from psfit.solvers.search.gains import Gains, exit_costs
-from psfit.solvers.search.oracle import Expansion, Fit, Oracle
+from psfit.solvers.search.oracle import Expansion, Oracle
+from psfit.solvers.search.refits import Fit
 from psfit.solvers.search.tableau import Tableau
 
 # Conjugate-gradient steps, of two passes each, in a rough Newton step.
@@ -17,6 +18,8 @@ _CHEAP_SCREEN = 1e7
 # A product this thin costs little more than reading X; the margin allows for its error.
 _SKETCH_ROWS = 7
 _SKETCH_MARGIN = 1.5
+# Gram entries that a path may keep.
+_KEPT_ENTRIES = 1 << 25
 
 
 class Screen:
@@ -27,30 +30,41 @@ class Screen:
         self._entries = oracle.work.height * len(oracle.problem.ridge)
         # Gram rows of support columns. They stay valid while the working set only grows.
         self._rows: dict[int, Floats] = {}
+        # Whole rows, which always stay valid.
+        self._kept: dict[int, Floats] = {}
 
     def forget(self) -> None:
         """Call when groups leave the working set."""
         self._rows.clear()
 
-    def by_gradient(self, fit: Fit, curvature: float, working: Indices) -> Floats:
-        """A cheap, low estimate of the fall from adding each group: one pass over X.
+    def by_gradient(self, gradient: Floats, curvature: float, working: Indices) -> Floats:
+        """A cheap, low estimate of the fall from adding each group.
 
         The groups in `working` get minus infinity.
         """
         columns = self._all.columns
-        gradient = self._oracle.gradient(fit)[columns]
-        falls = gradient * gradient / (2 * (curvature + self._oracle.problem.ridge[columns]))
-        scores = self._all.totals(falls)
+        pull, stiffness = -gradient[columns], curvature + self._oracle.problem.ridge[columns]
+        coef = self._all.clipped(pull / stiffness)
+        scores = self._all.totals(coef * (pull - coef * stiffness / 2))
         scores[working] = -np.inf
         return scores
 
+    def prefetch(self, columns: Indices) -> None:
+        """Fetch a quadratic loss's Gram rows for many supports in one pass, and keep them."""
+        everywhere = self._oracle.expand(self._oracle.null)
+        new = np.array([column for column in columns.tolist() if column not in self._kept], np.intp)
+        if (len(self._kept) + len(new)) * len(everywhere.columns) > _KEPT_ENTRIES:
+            self._kept, new = {}, columns[: _KEPT_ENTRIES // len(everywhere.columns)]
+        if len(new):
+            rows = self._oracle.gram(everywhere.take(new), everywhere)
+            self._kept.update(zip(new.tolist(), rows, strict=True))
+
     def by_newton_step(self, fit: Fit) -> Floats:
         """Each group's length in a rough Newton step, which sees through correlated columns."""
-        return self._all.lengths(
-            self._oracle.rough_newton_step(fit, ROUGH_STEPS)[self._all.columns]
-        )
+        step = self._oracle.rough_newton_step(fit, ROUGH_STEPS)[self._all.columns]
+        return self._all.lengths(self._all.clipped(-step))
 
-    def by_moves(self, tableau: Tableau, fit: Fit, *, thorough: bool) -> Floats:
+    def by_moves(self, tableau: Tableau, fit: Fit, k: int, *, thorough: bool) -> Floats:
         """The model's fall from each outside group's best trade or addition; -inf for the rest.
 
         The falls are exact, except where a sketch has shown that they are well below zero. The
@@ -61,18 +75,24 @@ class Screen:
         outside = np.delete(self._all.ids, tableau.sparsity.ids)
         everywhere = oracle.expand(fit)
         support = everywhere.take(tableau.sparsity.columns[tableau.active[: tableau.size]])
-        unknown = sum(column not in self._rows for column in support.columns.tolist())
+        columns, full = support.columns.tolist(), len(tableau.groups) == k
+        self._rows.update((column, self._kept[column]) for column in self._kept.keys() & columns)
+        unknown = sum(column not in self._rows for column in columns)
         cost = oracle.work.product_cost(unknown, len(everywhere.columns))
-        plain_trades = len(tableau.groups) == self._all.k and not self._all.grouped
+        plain_trades = full and not self._all.grouped
         if plain_trades and not thorough and unknown > 2 * _SKETCH_ROWS and cost > _CHEAP_SCREEN:
             may_help, estimates = self._sketch(tableau, support, everywhere)
             hopeful = outside[may_help[self._all.columns[outside]]]
             # Where many may help, the columns are collinear and the sketch is least reliable.
             if 4 * len(hopeful) <= len(outside):
                 scores[outside] = estimates[self._all.columns[outside]]
-                self._score(scores, hopeful, tableau, support, everywhere, remember=False)
+                self._score(
+                    scores, hopeful, tableau, support, everywhere, full=full, remember=False
+                )
                 return scores
-        self._score(scores, outside, tableau, support, everywhere, remember=oracle.quadratic)
+        self._score(
+            scores, outside, tableau, support, everywhere, full=full, remember=oracle.quadratic
+        )
         return scores
 
     def _score(
@@ -83,6 +103,7 @@ class Screen:
         support: Expansion,
         everywhere: Expansion,
         *,
+        full: bool,
         remember: bool,
     ) -> None:
         """Fill in the exact scores of the groups `ids`, a block of columns at a time."""
@@ -90,7 +111,7 @@ class Screen:
             return
         size, known = tableau.size, None
         block_entries = max(min(self._entries // 64, 1 << 21), 1 << 18, size * len(tableau.r))
-        if remember and size * len(everywhere.columns) <= 4 * block_entries:
+        if remember and (self._kept or size * len(everywhere.columns) <= 4 * block_entries):
             known = self._cached_rows(support, everywhere, ids)
         n_blocks = -(-size * len(self._all.entries(ids)) // block_entries)
         for part in np.array_split(ids, max(1, min(n_blocks, len(ids)))):
@@ -102,7 +123,7 @@ class Screen:
                 else known.take(block.columns, 1)
             )
             gains = self._gains(tableau, block, expansion, rows)
-            scores[part] = gains.entries() if len(tableau.groups) < self._all.k else gains.trades()
+            scores[part] = gains.trades() if full else gains.entries()
 
     def _sketch(
         self, tableau: Tableau, support: Expansion, everywhere: Expansion

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from psfit.kernels.arrays import Floats, Indices
-from psfit.problems.design import Design
+from psfit.problems.curvature import Curvature, OutputCurvature
+from psfit.problems.losses.base import Terms
 from psfit.problems.objective import LocalObjective
 
 # Small groups share one product of about this many columns.
@@ -17,10 +18,12 @@ _BATCH_COLUMNS = 64
 
 @dataclass(frozen=True, eq=False)
 class Point:
-    """A model: theta (the intercept if it is a variable, then coefficients) on some columns."""
+    """A model: theta (the intercepts that are variables, then coefficients) on some columns."""
 
     columns: Indices
     theta: Floats
+    #: The width over which to round off the loss's kink, if not the usual one.
+    smoothing: float | None = None
 
 
 class Shard:
@@ -35,11 +38,11 @@ class Shard:
         self._focus_key = np.arange(objective.design.shape[1]).tobytes()
         self._place: Indices | None = None
         self._support: tuple[bytes, LocalObjective] | None = None
-        self._terms: tuple[bytes, tuple[Floats, Floats, Floats]] | None = None
+        self._terms: tuple[Any, Terms] | None = None
 
     def routines(self) -> dict[str, Callable[..., Any]]:
         """The requests that a team can make, by name."""
-        served = self.derivatives, self.hessian_times, self.gradient, self.moments, self.sketch
+        served = self.derivatives, self.hessian_times, self.gradients, self.moments, self.sketch
         return {
             routine.__name__: routine for routine in (*served, self.gram, self.blocks, self.focus)
         }
@@ -61,10 +64,8 @@ class Shard:
             self._support = None
             source, places = self._source(columns)
             # A quadratic loss reads a support once or twice, too seldom to pay for a copy.
-            self._support = (
-                key,
-                source.restrict(places, None if source.loss.quadratic else "support"),
-            )
+            keep_as = None if source.loss.quadratic else "support"
+            self._support = key, source.restrict(places, keep_as)
         return self._support[1]
 
     def derivatives(self, point: Point, with_hessian: bool) -> Floats:
@@ -86,31 +87,49 @@ class Shard:
         objective = self.restricted(point.columns)
         return objective.hessian_times(self._curvatures(point), self._device.put(direction))
 
-    def gradient(self, point: Point) -> Floats:
-        """The gradient in every coefficient."""
-        return self._objective.design.transposed_times(self._row_terms(point)[1])
+    def gradients(self, points: list[Point]) -> Floats:
+        """The gradient in every coefficient at each point, as rows, in one pass over X."""
+        design, xp = self._objective.design, self._device.xp
+        slopes = [self._row_terms(point)[1] for point in points]
+        if len(points) == 1 or self._objective.y.ndim > 1:
+            return xp.stack([design.transposed_times(part) for part in slopes])
+        return design.transposed_times(xp.stack(slopes))
 
     def moments(self, point: Point, columns: Indices | None) -> Floats:
-        """Rows ``h'Z``, ``h'Z^2`` and ``g'Z`` for curvatures h and slopes g; Z starts with ones."""
-        _, slopes, curvatures = self._row_terms(point)
-        design = self._objective.design if columns is None else self._view(columns)
-        sums = self._device.xp.empty((3, 1 + design.shape[1]))
-        sums[:2, 0], sums[2, 0] = curvatures.sum(), slopes.sum()
-        sums[:, 1:] = design.moments(curvatures, slopes)
+        """Over the intercepts and `columns`: the Hessian's rows for the intercepts, its diagonal
+        (on the columns only) and the gradient. The diagonal over all columns may be rough.
+        """
+        objective, (_, slopes, curvature) = self._objective, self._row_terms(point)
+        design, lead = (
+            objective.design if columns is None else self._view(columns),
+            objective.n_intercepts,
+        )
+        sums = self._device.xp.zeros((lead + 2, lead + design.shape[1]))
+        for index, changes in enumerate(objective.along_intercepts(curvature)):
+            sums[index, :lead] = objective.in_intercepts(changes)
+        sums[lead + 1, :lead] = objective.in_intercepts(slopes)
+        sums[:, lead:] = curvature.moments(design, slopes, lead, rough=columns is None)
         return sums
 
     def gram(self, point: Point, left: Indices | None, right: Indices | None) -> Floats:
         """A block of the Hessian. Without `left` it is square; without `right`, over the focus."""
         design = self._focus.design if right is None else self._view(right)
-        return design.gram(self._curvatures(point), None if left is None else self._view(left))
+        return self._curvatures(point).gram(design, None if left is None else self._view(left))
 
     def sketch(self, point: Point, columns: Indices, mixing: Floats) -> Floats:
         """``mixing'`` times the Hessian's rows for `columns`, at the cost of those few rows."""
-        mixed = self._view(columns).times(self._device.put(mixing)).T * self._curvatures(point)
-        return self._objective.design.transposed_times(mixed, rough=True)
+        mixed = self._view(columns).times(self._device.put(mixing)).T
+        return self._objective.design.transposed_times(
+            self._curvatures(point).times(mixed), rough=True
+        )
 
     def blocks(self, point: Point, columns: Indices, starts: Indices) -> Floats:
         """Each group's diagonal block of the Hessian, flattened end to end."""
+        curvature, q = self._curvatures(point), len(self._objective.y)
+        if isinstance(curvature, OutputCurvature) and len(columns) == q * (len(starts) - 1):
+            design = self._view(columns)  # each group is one feature
+            blocks = curvature.blocks(design)
+            return blocks[self._device.put(columns[::q].argsort().argsort())].ravel()
         parts: list[Floats] = []
         _, firsts = np.unique(starts[:-1] // _BATCH_COLUMNS, return_index=True)
         for first, last in pairwise([*firsts, len(starts) - 1]):
@@ -126,7 +145,7 @@ class Shard:
                 return self._focus, places
         return self._objective, columns
 
-    def _view(self, columns: Indices) -> Design:
+    def _view(self, columns: Indices) -> Any:
         key = columns.tobytes()
         if key == self._focus_key:
             return self._focus.design
@@ -135,13 +154,13 @@ class Shard:
         source, places = self._source(columns)
         return source.design.select(places)
 
-    def _row_terms(self, point: Point) -> tuple[Floats, Floats, Floats]:
-        key = point.columns.tobytes() + point.theta.tobytes()
+    def _row_terms(self, point: Point) -> Terms:
+        key = point.columns.tobytes(), point.theta.tobytes(), point.smoothing
         if self._terms is None or self._terms[0] != key:
             theta = self._device.put(point.theta)
-            self._terms = key, self.restricted(point.columns).row_terms(theta)
+            self._terms = key, self.restricted(point.columns).row_terms(theta, point.smoothing)
         return self._terms[1]
 
-    def _curvatures(self, point: Point) -> Floats:
+    def _curvatures(self, point: Point) -> Curvature:
         objective = self._objective
-        return objective.weights if objective.loss.quadratic else self._row_terms(point)[2]
+        return objective.unit_curvature() if objective.loss.quadratic else self._row_terms(point)[2]

@@ -12,6 +12,7 @@ from psfit.solvers.search.gains import Gains, exit_costs
 from psfit.solvers.search.model import QuadraticModel
 from psfit.solvers.search.oracle import Oracle
 from psfit.solvers.search.perturbation import EFFORTS, Effort, Exploration, explore
+from psfit.solvers.search.refits import Fit
 from psfit.solvers.search.tableau import Tableau
 from psfit.solvers.search.working_set import WorkingSet
 
@@ -32,7 +33,7 @@ class SubsetSearch:
     ) -> None:
         self._oracle, self._driver, self._propose = oracle, driver, propose
         self._k, self._swaps = oracle.problem.sparsity.k, swaps
-        self._working = WorkingSet(oracle, restricted=working_set, swaps=swaps)
+        self.working = WorkingSet(oracle, restricted=working_set, swaps=swaps)
         self._tableau: Tableau | None = None
         #: Each group's fall from its best move, as of the latest screening.
         self._scores: Floats | None = None
@@ -40,7 +41,7 @@ class SubsetSearch:
 
     def alternate(self, start: Indices) -> None:
         """From the groups `start`, solve on a working set and add what the gradient favours."""
-        oracle, working = self._oracle, self._working
+        oracle, working = self._oracle, self.working
         self.fit = oracle.refit(start, self.fit)
         working.begin(self.fit)
         count = len(working)
@@ -51,7 +52,9 @@ class SubsetSearch:
             self._driver.record(self.fit.objective)
             if working.covers_all or not oracle.better(self.fit.objective, before):
                 break
-            scores = working.screen.by_gradient(self.fit, self._curvature(), working.sparsity.ids)
+            scores = working.screen.by_gradient(
+                oracle.gradient(self.fit), self.curvature(self.fit), working.sparsity.ids
+            )
             bar = oracle.tolerance(self.fit.objective)
             if tableau and len(tableau.groups) == self._k:
                 bar += exit_costs(tableau).min(initial=np.inf)
@@ -62,10 +65,10 @@ class SubsetSearch:
 
     def _swap(self, effort: Effort) -> None:
         """Descend until no trade with any group helps, inside the working set or outside."""
-        oracle, working = self._oracle, self._working
+        oracle, working = self._oracle, self.working
         for index in self._driver.rounds(_ROUNDS):
-            before, descent = self.fit.objective, self._true_descent(effort.modest / 2)
-            self._tableau = tableau = descent.tidy(descent.descend(self._tableau_of_fit(descent)))
+            before, descent = self.fit.objective, self.true_descent(effort.modest / 2)
+            self._tableau = tableau = descent.tidy(descent.descend(self.tableau_of_fit(descent)))
             self.fit = descent.fit(tableau)
             self._driver.record(self.fit.objective)
             stuck = index > 0 and not oracle.better(self.fit.objective, before)
@@ -76,7 +79,9 @@ class SubsetSearch:
                 or self._driver.expired()
             ):
                 break
-            self._scores = working.screen.by_moves(tableau, self.fit, thorough=effort.thorough)
+            self._scores = working.screen.by_moves(
+                tableau, self.fit, self._k, thorough=effort.thorough
+            )
             helpful = int(descent.worth_trying(tableau, self._scores).sum())
             self._scores[working.sparsity.ids] = Gains.inside(tableau).trades()
             if not helpful:
@@ -88,8 +93,7 @@ class SubsetSearch:
         control, driver = self._driver.control, self._driver
         rng, spent = np.random.default_rng(control.seed), self._oracle.work.spent
         for name in ["normal", "high"] if control.effort == "high" else [control.effort]:
-            # On a large problem, a search of the usual length would be too short to matter.
-            effort = EFFORTS[name].scaled(1 + spent / 6e8, 1 + spent / 2e10)
+            effort = EFFORTS[name].after(spent)
             with driver.phase("swaps"):
                 self._swap(effort)
             if perturb:
@@ -98,12 +102,12 @@ class SubsetSearch:
 
     def _perturb(self, effort: Effort, rng: np.random.Generator) -> None:
         """Explore the working set, then others while that promises much and the budget lasts."""
-        oracle, working = self._oracle, self._working
+        oracle, working = self._oracle, self.working
         end = oracle.work.spent + effort.most
         for _ in self._driver.rounds(_ROUNDS):
             before, left = self.fit.objective, end - oracle.work.spent
             share = min(left / effort.most, 1.0 if working.covers_all else 0.2)
-            found = self._explore(effort.scaled(most=share), rng)
+            found = self.explore(effort.scaled(most=share), rng)
             improved = oracle.better(self.fit.objective, before)
             if improved:
                 with self._driver.phase("swaps"):
@@ -118,39 +122,41 @@ class SubsetSearch:
             elif improved:
                 working.replace(self._scores, self.fit.ids)
 
-    def _explore(self, effort: Effort, rng: np.random.Generator) -> Exploration:
+    def explore(self, effort: Effort, rng: np.random.Generator) -> Exploration:
         """Perturb the quadratic model, and then the loss itself if that model may mislead."""
-        oracle, model = self._oracle, self._working.model(self.fit)
+        oracle, model = self._oracle, self.working.model(self.fit)
         found = self._explore_by(
-            Descent(model, self._driver),
+            Descent(model, self._driver, self._k),
             effort if oracle.quadratic else effort.scaled(0.5, 0.1),
             rng,
         )
         cheap = oracle.work.product_cost(found.best.size, len(found.best.r)) <= _CHEAP_MODEL
         if oracle.quadratic or (found.unanimous and not cheap and not effort.thorough):
             return found
-        return self._explore_by(self._true_descent(), effort.scaled(2.0, 0.9), rng)
+        return self._explore_by(
+            self.true_descent(), effort.scaled(1.0 if found.agreed else 2.0, 0.9), rng
+        )
 
     def _explore_by(
         self, descent: Descent, effort: Effort, rng: np.random.Generator
     ) -> Exploration:
-        found = explore(descent, descent.descend(self._tableau_of_fit(descent)), effort, rng)
+        found = explore(descent, descent.descend(self.tableau_of_fit(descent)), effort, rng)
         self._offer(descent, found.best)
         return found
 
     def _solve(self, *, propose: bool) -> Tableau | None:
         """Try the proposer's support and, with swaps, forward selection from the best fit."""
-        model = self._working.model(self.fit)
+        model = self.working.model(self.fit)
         if not self._swaps:
-            fit = self._oracle.refit(self._propose(model, np.arange(len(self._working))), self.fit)
+            fit = self._oracle.refit(self._propose(model, np.arange(len(self.working))), self.fit)
             self.fit = fit if self._oracle.better(fit.objective, self.fit.objective) else self.fit
             return None
-        descent = Descent(model, self._driver)
-        starts = [self._tableau_of_fit(descent)]
+        descent = Descent(model, self._driver, self._k)
+        starts = [self.tableau_of_fit(descent)]
         if propose:
             promise = Gains.inside(starts[0]).entries()
             promise[starts[0].members()] = np.inf
-            ids = self._propose(model, self._working.core(promise))
+            ids = self._propose(model, self.working.core(promise))
             starts.append(descent.start(model.sparsity.locate(ids)))
         with self._driver.phase("swaps"):
             ends = [descent.descend(start) for start in starts]
@@ -166,21 +172,32 @@ class SubsetSearch:
             if self._oracle.better(fit.objective, self.fit.objective):
                 self.fit, self._tableau = fit, tableau
 
-    def _curvature(self) -> float:
-        """A typical diagonal entry of the loss's Hessian at the best fit."""
+    def resume(self, fit: Fit, k: int) -> None:
+        """Take `fit`, within the working set, as the best so far, and k as the limit."""
+        self.fit, self._k = fit, k
+
+    def remember(self, descent: Descent, tableau: Tableau) -> Fit:
+        """The fit on a tableau, which is kept in case the search resumes from there."""
+        self._tableau = tableau
+        return descent.fit(tableau)
+
+    def curvature(self, fit: Fit) -> float:
+        """A typical diagonal entry of the loss's Hessian at a fit."""
         if self._oracle.quadratic:
             return 1.0
-        expansion = self._oracle.expand(self.fit, self.fit.point.columns)
+        columns = fit.point.columns if len(fit.point.columns) else self.working.sparsity.columns
+        expansion = self._oracle.expand(fit, columns)
         ridge = self._oracle.problem.ridge[expansion.columns]
         return max(float(np.median(expansion.diagonal - ridge)), 1e-100)
 
-    def _true_descent(self, persistence: float = 0.0) -> Descent:
-        model = self._working.model(self.fit, whole=False)
+    def true_descent(self, persistence: float = 0.0) -> Descent:
+        """A descent about the best fit, whose objectives are the problem's own."""
+        model = self.working.model(self.fit, whole=False)
         if self._oracle.quadratic:
-            return Descent(model, self._driver)
-        return ConfirmedDescent(model, self._driver, persistence)
+            return Descent(model, self._driver, self._k)
+        return ConfirmedDescent(model, self._driver, self._k, persistence)
 
-    def _tableau_of_fit(self, descent: Descent) -> Tableau:
+    def tableau_of_fit(self, descent: Descent) -> Tableau:
         """A tableau on the best support, copied from the last one if that still applies."""
         groups, last = descent.sparsity.locate(self.fit.ids), self._tableau
         if last and last.model is descent.model and np.array_equal(last.members(), groups):

@@ -89,7 +89,9 @@ class Tableau:
     def add(self, group: int) -> None:
         """Bring a group into the support."""
         self.groups.add(group)
-        for place in self._places(group):
+        if len(places := self._places(group)) > 1:
+            self.model.rows(np.array(places))  # one request for them all
+        for place in places:
             self._pivot_in(place)
 
     def drop(self, group: int) -> None:

@@ -23,6 +23,8 @@ class Work:
     def __init__(self, problem: Outline) -> None:
         n, p = problem.n_samples, len(problem.ridge)
         self.spent = 0.0
+        self._request = _REQUEST * problem.overhead
+        self._per_row = _LOSS_ROW * problem.overhead
         self._per_column = 0 if n else _USERS_GRADIENT
         # Small problems all cost the same, so that weights and repeated rows take the same route.
         self._rows = max(n, 64)
@@ -35,7 +37,7 @@ class Work:
     def product_cost(self, left: int, right: int) -> float:
         """The price of a `left` x `right` block of the Hessian."""
         return (
-            _REQUEST
+            self._request
             + self.per_gram_entry * left * right
             + _STREAMED_ENTRY * self.height * (left + right)
         )
@@ -46,7 +48,9 @@ class Work:
 
     def evaluation_cost(self, columns: int) -> float:
         """The price of the loss and its gradient on some columns."""
-        return _REQUEST + self._rows * _LOSS_ROW + 2 * _STREAMED_ENTRY * self.height * columns
+        return (
+            self._request + self._per_row * self._rows + 2 * _STREAMED_ENTRY * self.height * columns
+        )
 
     def evaluation(self, columns: int) -> None:
         """Count the loss and its gradient on some columns."""

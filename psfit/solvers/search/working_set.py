@@ -5,11 +5,14 @@ import numpy as np
 from psfit import kernels
 from psfit.kernels.arrays import Floats, Indices
 from psfit.solvers.search.model import QuadraticModel
-from psfit.solvers.search.oracle import Fit, Oracle
+from psfit.solvers.search.oracle import Oracle
+from psfit.solvers.search.refits import Fit
 from psfit.solvers.search.screening import ROUGH_STEPS, Screen
 
 # Up to this many entries, a single Gram row is cheap enough to fetch when it is needed.
 _CHEAP_ROW = 1_000_000
+# Up to this many columns, scanning the trades of groups is cheap too.
+_CHEAP_GROUPED = 400
 # Work below which a wider Gram block is as good as free.
 _CHEAP_BLOCK = 3e6
 # Columns at which a working set stops growing and is chosen afresh, unless k needs more.
@@ -23,6 +26,7 @@ class WorkingSet:
         self._oracle, self._all = oracle, oracle.problem.sparsity
         self._restricted, self._swaps = restricted, swaps
         self._model: QuadraticModel | None = None
+        self._problem = oracle.problem
         self.screen = Screen(oracle)
         self.sparsity = self._all.restrict(np.zeros(0, np.intp))
 
@@ -38,7 +42,9 @@ class WorkingSet:
         """Choose the first set, about `fit`: everything, if screening would cost more."""
         work, k, p = self._oracle.work, self._all.k, len(self._all.columns)
         few = 3 * self._all.widest_support + (120 if self._oracle.quadratic else 32)
+        # Scoring the trades of groups costs far more than fetching their rows.
         cheap_rows = work.height * p <= _CHEAP_ROW and self._swaps
+        cheap_rows &= not self._all.grouped or p <= _CHEAP_GROUPED
         block_cost = work.product_cost(self._all.widest_support, 2 * self._all.widest_support)
         if not self._restricted or p <= min(few, _WIDEST) or cheap_rows:
             scores, size = np.zeros(len(self._all)), len(self._all)
@@ -47,7 +53,8 @@ class WorkingSet:
             scores, size = self.screen.by_newton_step(fit), 3 * k // 2 + 8
         else:
             free_columns = np.sqrt(2 * _CHEAP_BLOCK / work.per_gram_entry)
-            scores = self.screen.by_gradient(fit, 1.0, fit.ids)
+            scores = self.screen.by_gradient(self._oracle.gradient(fit), 1.0, fit.ids)
+            free_columns = min(free_columns, _CHEAP_GROUPED) if self._all.grouped else free_columns
             size = max(2 * k + 8, int(free_columns * len(self._all) / p))
         self.extend(scores, size - len(fit.ids), fit.ids)
 
@@ -84,6 +91,8 @@ class WorkingSet:
         """The quadratic model about `fit`; `whole` if many of its rows will be needed."""
         earlier = model = self._model
         moved = not self._oracle.quadratic and (not earlier or earlier.expansion.fit is not fit)
+        moved |= self._problem is not self._oracle.problem
+        self._problem = self._oracle.problem
         if model is None or moved or model.sparsity is not self.sparsity:
             model = self._model = QuadraticModel(self._oracle, self.sparsity, fit)
         if (whole or self._oracle.quadratic) and not self._fetches_rows():

@@ -61,6 +61,11 @@ class TrackingAL(OnGraph):
         shard: Shard | DifferenceShard
         outline: Outline
         if isinstance(problem, Problem):
+            with comm.agreed():
+                if not problem.local.loss.separable:
+                    raise ValueError(
+                        "TrackingAL cannot fit the Cox loss, whose risk sets need all ranks"
+                    )
             shard, outline = Shard(problem.local), problem
         elif isinstance(problem, ConsensusProblem):
             with comm.agreed():

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from psfit.kernels.arrays import Floats
+from psfit.kernels.arrays import Floats, Indices
 from psfit.kernels.compiled.jit import jit
 
 _LN2 = math.log(2)
@@ -41,3 +41,16 @@ def logistic_rows(y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
         slope[i] = sign * (likelier if wrong > 0 else odds * likelier)
         curvature[i] = odds * likelier * likelier
     return value, slope, curvature
+
+
+@jit
+def running_totals(values: Floats, starts: Indices, backwards: bool) -> Floats:
+    totals = values.copy()
+    for group in range(len(starts) - 1):
+        a, z = starts[group], starts[group + 1]
+        for count in range(1, z - a):
+            row = z - 1 - count if backwards else a + count
+            before = row + 1 if backwards else row - 1
+            for j in range(values.shape[1]):
+                totals[row, j] += totals[before, j]
+    return totals

@@ -1,0 +1,150 @@
+"""What `fit` and `path` share: from the options and the file to a `Training`."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from psfit.cli.figures import require_folder
+from psfit.cli.terminal import note
+from psfit.comm.base import Communicator
+from psfit.comm.launch import launcher_size
+from psfit.comm.mpi import connect
+from psfit.estimators.settings import CLASSIFIER_L2, Settings
+from psfit.estimators.targets import MOST_CLASSES, Data, distinct_values
+from psfit.estimators.training import Resources, Training, training
+from psfit.io.atomic import require_writable
+from psfit.io.csv_reader import read_csv
+from psfit.io.progress import ProgressDisplay, log_step
+from psfit.io.table import Table, Text, require_columns
+from psfit.problems.losses import LOSSES, Huber
+from psfit.solvers import TrackingAL
+
+# The options that name a column with a job other than being a feature.
+_ROLES = ("sample_weight", "offset", "event", "strata")
+# With more classes than this, and one for every other row, a text target is an identifier.
+_FEW_CLASSES = 20
+
+
+def ranks() -> Communicator:
+    """Those that the launcher started."""
+    return connect("world" if launcher_size() > 1 else None)
+
+
+@contextmanager
+def job(args: Namespace, comm: Communicator, k: int, n_fits: int) -> Iterator[tuple[Training, int]]:
+    """The file's rows ready for fits of up to k features, and how many were dropped."""
+    speaks, out = comm.rank == 0, getattr(args, "out", None)
+    with comm.agreed():  # a bad option should not wait for a long read
+        _settings(args, args.loss or "logistic", k)
+        _check_roles(args)
+        if out and speaks:
+            require_writable(out, sparing=[args.data])
+        if args.plot and speaks:
+            require_folder(args.plot)
+
+    display = ProgressDisplay("reading")
+    with display if speaks and not args.verbose else nullcontext():
+        data, loss, dropped = _read(args, comm)
+        display.activity = "first pass"
+        resources = Resources(
+            comm, args.device, args.n_threads, log_step if args.verbose else display
+        )
+        with training(data, _settings(args, loss, k), resources, n_fits=n_fits) as ready:
+            yield ready, dropped
+    if dropped and speaks:
+        note(f"dropped {dropped} row{'s' * (dropped > 1)} without {args.target!r}")
+
+
+def _check_roles(args: Namespace) -> None:
+    roles = [name for role in _ROLES if (name := getattr(args, role))]
+    if both := sorted({*args.include, *roles} & set(args.exclude)):
+        raise ValueError(f"column {both[0]!r} is in --exclude, so no other option can use it")
+    if len(set(roles)) < len(roles):
+        raise ValueError("--sample-weight, --offset, --event and --strata need different columns")
+    if args.loss and (args.loss == "cox") != bool(args.event):
+        raise ValueError("--loss cox and --event go together")
+    if (args.strata or args.ties) and not args.event:
+        raise ValueError("--strata and --ties need --event")
+
+
+def _settings(args: Namespace, loss: str, k: int) -> Settings:
+    if args.graph and args.solver != "tracking":
+        raise ValueError("--graph needs --solver tracking")
+    if args.huber_delta is not None and args.loss != "huber":
+        raise ValueError("--huber-delta needs --loss huber")
+    classifies = LOSSES[loss].classifies
+    if args.class_weight and not classifies:
+        raise ValueError(f"--class-weight needs a classifier, but the loss is {loss}")
+    bounded = args.lower is not None or args.upper is not None
+    return Settings(
+        k=k,
+        loss=loss if args.huber_delta is None else Huber(args.huber_delta),
+        l2=CLASSIFIER_L2 * classifies if args.l2 is None else args.l2,
+        ties=args.ties or "breslow",
+        class_weight=args.class_weight,
+        fit_intercept=args.fit_intercept and loss != "cox",
+        standardize=args.standardize,
+        include=args.include or None,
+        bounds=(args.lower, args.upper) if bounded else None,
+        solver=TrackingAL(graph=args.graph) if args.graph else args.solver,
+        effort=args.effort,
+        time_limit=args.time_limit,
+        random_state=args.random_state,
+    )
+
+
+def _read(args: Namespace, comm: Communicator) -> tuple[Data, str, int]:
+    """This rank's data, the loss that suits it, and the number of rows dropped."""
+    share = read_csv(args.data, comm, target=args.target, exclude=args.exclude, text=args.text)
+    table, y = share.table, share.target
+    assert y is not None
+    n_rows, is_text = comm.sum(np.array([float(len(y))]))[0], y.dtype.kind == "U"
+    most = max(_FEW_CLASSES, int(n_rows) // 2) if is_text or args.loss else 2
+    values = distinct_values(y, comm, min(most, MOST_CLASSES))
+    loss = args.loss or ("logistic" if is_text or len(values) == 2 else "squared")
+    loss = "cox" if args.event else "squared" if args.offset and not args.loss else loss
+    with comm.agreed():
+        if not len(values):
+            raise ValueError(f"{args.data} has no row with a value of {args.target!r}")
+        if is_text and not LOSSES[loss].classifies:
+            raise ValueError(f"--loss {loss} needs a numeric target, but {args.target!r} is text")
+        if LOSSES[loss].classifies and len(values) > most:
+            some = ", ".join(f"{value!r:.30}" for value in values[:3].tolist())
+            raise ValueError(f"{args.target!r} has too many values to be classes: {some}, ...")
+        if args.offset and (args.event or LOSSES[loss].classifies):
+            raise ValueError(f"--offset does not apply to the {loss} loss")
+        given = {role: _role(table, role, getattr(args, role)) for role in _ROLES}
+        taken = {getattr(args, role) for role in _ROLES}
+        columns = {name: column for name, column in table.columns.items() if name not in taken}
+        if not columns:
+            raise ValueError(f"{args.data} has no column to choose from besides the target")
+    if (
+        LOSSES[loss].classifies
+        and not is_text
+        and (values == values.clip(-(2**53), 2**53).round()).all()
+    ):
+        y = y.astype(np.int64)
+    if (events := given.pop("event")) is not None:
+        y = np.column_stack([y, events])
+    data = Data(Table(columns, table.rows), y, **given, target=args.target, offset_name=args.offset)
+    return data, loss, share.dropped
+
+
+def _role(table: Table, role: str, name: str | None) -> Any:
+    if not name:
+        return None
+    flag = f"--{role.replace('_', '-')}"
+    require_columns([name], table.columns, f"{flag}: column")
+    column = table.column(name)
+    if isinstance(column, Text):
+        if role != "strata":
+            raise ValueError(f"{flag}: column {name!r} is not numeric")
+        return np.array(column.levels, dtype=str)[column.codes]
+    if role == "sample_weight" and (column < 0).any():
+        raise ValueError(f"{flag} is negative at row {table.rows[np.argmax(column < 0)]}")
+    if role == "event" and (bad := (column != 0) & (column != 1)).any():
+        raise ValueError(f"{flag} must be 0 or 1, but is not at row {table.rows[np.argmax(bad)]}")
+    return column

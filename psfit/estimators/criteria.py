@@ -1,0 +1,91 @@
+"""Information criteria; docs/choosing-k.md gives the formulas."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from psfit.estimators.paths import predictors
+from psfit.estimators.training import Training
+from psfit.kernels.arrays import Floats
+from psfit.problems.factor import LARGEST_FACTOR, Cholesky
+from psfit.problems.problem import Problem
+from psfit.solvers.result import Compact
+
+# Below this share of the loss without features, a fit is perfect and its logarithm is rounding.
+_PERFECT = 1e-20
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A fitted model, as a criterion sees it."""
+
+    #: The features, or groups, in the model and in X.
+    size: int
+    n_features: int
+    n_samples: float
+    l2: float
+    #: The weighted mean loss, without the ridge.
+    loss: float
+    #: Minus twice the log-likelihood, up to a constant.
+    deviance: float
+    #: Effective degrees of freedom, intercepts included.
+    df: float
+
+
+def _bic(model: Candidate) -> float:
+    return model.deviance + model.df * math.log(model.n_samples)
+
+
+def _ebic(model: Candidate) -> float:
+    return _bic(model) + 2 * math.log(math.comb(model.n_features, model.size))
+
+
+CRITERIA: dict[str, Callable[[Candidate], float]] = {
+    "aic": lambda model: model.deviance + 2 * model.df,
+    "bic": _bic,
+    "ebic": _ebic,
+}
+
+
+def candidates(
+    ready: Training, problem: Problem, l2: float, path: list[Compact]
+) -> list[Candidate]:
+    """The facts about each model of a path. Collective."""
+    comm, local, q = ready.comm, problem.local, len(problem.level)
+    weights, etas = ready.target.weights, predictors(problem, path)
+    n = float(comm.sum(np.array([weights.sum(), (weights > 0).sum()], np.float64)).max())
+    found = []
+    for compact in path:
+        columns = (q * compact.rows[:, None] + np.arange(q))[compact.result.coef != 0]
+        size = local.n_intercepts + len(columns)
+        formed = bool(len(columns)) and size <= LARGEST_FACTOR
+
+        def sums(columns: np.ndarray = columns, formed: bool = formed) -> Floats:
+            eta = next(etas)
+            value, _, curvature = local.terms_at(eta)
+            parts = [(local.terms_at(eta, 0.0)[0] if problem.smoothing else value)[None]]
+            if formed:
+                parts.append(local.restrict(columns, None).hessian(curvature).ravel())
+            return problem.device.get(problem.device.xp.concatenate(parts))
+
+        total, df = comm.sum_of(sums, 1 + formed * size * size), float(size)
+        if formed:
+            ridge = np.append(np.zeros(local.n_intercepts), l2 * problem.ridge_shape[columns])
+            df = _effective(total[1:].reshape(size, size), ridge)
+        df += q * (ready.form.fit_intercept and local.loss.quadratic)
+        loss, deviance = float(total[0]), 2 * n * float(total[0])
+        if local.loss.has_dispersion:
+            deviance = (
+                n * q * math.log(2 * max(loss, _PERFECT * problem.null_objective, 1e-300) / q)
+            )
+        n_chosen = ready.count_groups(ready.chosen(compact.rows))
+        found.append(Candidate(n_chosen, ready.n_groups, n, l2, loss, deviance, df))
+    return found
+
+
+def _effective(hessian: Floats, ridge: Floats) -> float:
+    """``trace(H inv(H + diag(ridge)))``."""
+    factor = Cholesky(hessian + np.diag(ridge))
+    return len(factor.kept) - float(np.sum(factor.inverse_root() ** 2 * ridge[factor.kept]))

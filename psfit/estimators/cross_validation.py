@@ -1,0 +1,77 @@
+"""The held-out loss of every size and ridge, in every fold."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from psfit.estimators.paths import fit_paths, predictors, used_columns
+from psfit.estimators.training import Training
+from psfit.kernels.arrays import Floats, Indices
+from psfit.problems.problem import Problem
+from psfit.solvers.result import Compact
+from psfit.solvers.search.path import PathPlan
+
+_NEEDS = "each needs a weight above zero in its test rows, and every class or an event in the rest"
+
+
+def cross_validate(
+    ready: Training, plan: PathPlan, splits: list[tuple[Floats, Floats]]
+) -> tuple[Floats, Indices, list[str]]:
+    """Scores as (folds, the plan's l2s, ks), the columns that any fold used, and any warnings."""
+    comm, plan = ready.comm, replace(plan, share=plan.share / len(splits), draft=True)
+    scores: list[Floats] = []
+    columns, notes, tried = [], [], 0
+    for train, test in splits:
+        late = comm.broadcast(bool(scores) and ready.driver.expired())
+        if late:
+            notes.append(f"The time limit ended the choice after {tried} of {len(splits)} folds.")
+            break
+        tried += 1
+        if ready.can_fit(train) and comm.sum(np.array([ready.target.weights @ test]))[0]:
+            problem, paths = fit_paths(ready, plan, train)
+            results = [result for path in paths for result in path]
+            with ready.driver.phase("validation"):
+                own = _held_out_losses(ready, problem, results, train, test)
+            if np.isfinite(own).any():
+                scores.append(np.where(np.isfinite(own), own, np.nan).reshape(len(paths), -1))
+                columns.append(used_columns(results))
+    with comm.agreed():
+        if not scores:
+            raise ValueError(f"none of the {tried} folds can be scored: {_NEEDS}")
+    if len(scores) < tried:
+        notes.append(f"{tried - len(scores)} of {tried} folds were left out: {_NEEDS}.")
+    return np.array(scores), np.unique(np.concatenate(columns)), notes
+
+
+def _held_out_losses(
+    ready: Training, problem: Problem, results: list[Compact], train: Floats, test: Floats
+) -> Floats:
+    """Each model's weighted mean loss on the test rows."""
+    comm, local, put = ready.comm, problem.local, problem.device.put
+    trained, tested = ready.weights(train), ready.weights(test, balanced_on=train)
+    trained_total, total = comm.sum(np.array([trained.sum(), tested.sum()]))
+    rows = None
+    if local.loss.separable:
+        rows = put(np.flatnonzero(tested))
+        offset = None if local.offset is None else local.offset[rows]
+        held = replace(
+            local, y=local.y[..., rows], weights=put(tested / total)[rows], offset=offset
+        )
+
+        def loss(eta: Floats) -> Floats:
+            return held.terms_at(eta, 0.0)[0]
+    else:
+        # A small fold has poor risk sets, so take what its rows add to the training rows' loss
+        # (Verweij and van Houwelingen, 1993).
+        both = (trained + tested) / total
+        whole = replace(local, loss=local.loss.prepared(ready.target.y, both, comm))
+
+        def loss(eta: Floats) -> Floats:
+            return whole.terms_at(eta)[0] - local.terms_at(eta)[0] * (trained_total / total)
+
+    def losses() -> Floats:
+        with np.errstate(over="ignore", invalid="ignore"):
+            parts = [loss(eta) for eta in predictors(problem, results, rows)]
+        return problem.device.get(problem.device.xp.stack(parts))
+
+    return comm.sum_of(losses, len(results))

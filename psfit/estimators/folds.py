@@ -1,0 +1,92 @@
+"""Folds and subsamples, which follow the order of all ranks' rows laid end to end."""
+
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from psfit.comm.base import Communicator
+from psfit.comm.grid import GridCommunicator
+from psfit.estimators.training import Training
+from psfit.kernels.arrays import Floats
+
+
+def by_shard(value: Any, comm: Communicator) -> tuple[list[Any], int]:
+    """The value of each shard of rows, in order, and the position of this rank's."""
+    first = not isinstance(comm, GridCommunicator) or comm.node.rank == 0
+    leader = comm.rank
+    if isinstance(comm, GridCommunicator):
+        leader = comm.node.comm.broadcast(leader)
+    values = comm.collect([value] * first)
+    return [part[0] for part in values if part], sum(map(len, values[:leader]))
+
+
+def own_rows(ready: Training) -> tuple[slice, int]:
+    """This rank's place among all the rows, and their number. Collective."""
+    heights, place = by_shard(len(ready.target.weights), ready.comm)
+    return slice(sum(heights[:place]), sum(heights[: place + 1])), sum(heights)
+
+
+def folds(ready: Training, cv: Any, groups: Any) -> list[tuple[Floats, Floats]]:
+    """For each fold, how often each of this rank's rows is trained and tested on. Collective.
+
+    Rank 0 runs the splitter, on the targets and groups of all rows.
+    """
+    comm, target, (rows, n) = ready.comm, ready.target, own_rows(ready)
+    with comm.agreed():
+        if groups is not None and (groups := np.asarray(groups)).shape != target.weights.shape:
+            raise ValueError(
+                f"groups has shape {groups.shape}, but X has {len(target.weights)} rows"
+            )
+    counted = isinstance(cv, Integral | None)
+    comm.require_same(
+        {"cv": cv if counted else type(cv).__name__, "the use of groups": groups is not None}
+    )
+    y = np.zeros(n)
+    if _has_kinds(ready) or not counted:
+        y = np.concatenate(by_shard(target.y.T if target.codes is None else target.codes, comm)[0])
+    groups = None if groups is None else np.concatenate(by_shard(groups, comm)[0])
+    with comm.agreed():
+        splits = [] if comm.rank else _split(cv, y, groups, stratified=_has_kinds(ready))
+    return [(train[rows], test[rows]) for train, test in comm.broadcast(splits)]
+
+
+def _split(cv: Any, y: np.ndarray, groups: Any, *, stratified: bool) -> list[np.ndarray]:
+    """Each fold's counts, of shape (2, n)."""
+    from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, check_cv
+
+    n, splits = len(y), []
+    try:
+        if groups is not None and isinstance(cv, Integral | None):
+            cv = (StratifiedGroupKFold if stratified else GroupKFold)(cv or 5)
+        for split in check_cv(cv, y, classifier=stratified).split(np.zeros((n, 1)), y, groups):
+            counts = np.array([np.bincount(np.arange(n)[part], minlength=n) for part in split])
+            splits.append(counts.astype(np.min_scalar_type(counts.max())))
+    except (IndexError, ValueError) as error:
+        raise ValueError(f"the {n} rows cannot be split into these folds: {error}") from error
+    if not splits:
+        raise ValueError("cv gave no folds. A generator of folds can be used only once")
+    return splits
+
+
+def shuffled_folds(ready: Training, count: int, seed: int) -> Any:
+    """A splitter for rows that may be sorted, as a file's often are."""
+    from sklearn.model_selection import KFold, StratifiedKFold
+
+    kind = StratifiedKFold if _has_kinds(ready) else KFold
+    return kind(count, shuffle=True, random_state=seed)
+
+
+def _has_kinds(ready: Training) -> bool:
+    """Whether there are classes, or events, to spread evenly over the folds."""
+    return ready.target.codes is not None or ready.target.times is not None
+
+
+def subsamples(ready: Training, count: int, fraction: float) -> Iterator[Floats]:
+    """Which of this rank's rows are in each subsample, by the chance `fraction`. Collective."""
+    rows, seed = own_rows(ready)[0], ready.comm.broadcast(ready.driver.control.seed)
+    for index in range(count):
+        bits = np.random.PCG64([seed, index])
+        bits.advance(rows.start)
+        yield (np.random.Generator(bits).random(rows.stop - rows.start) < fraction) * 1.0

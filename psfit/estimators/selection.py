@@ -1,0 +1,174 @@
+"""Choosing k and the ridge, by cross-validation or by a criterion."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from psfit.estimators.criteria import CRITERIA, candidates
+from psfit.estimators.cross_validation import cross_validate
+from psfit.estimators.folds import folds
+from psfit.estimators.paths import (
+    Sizes,
+    fit_paths,
+    rank_of,
+    require_sizes,
+    sizes_for,
+    sizes_of,
+    used_columns,
+)
+from psfit.estimators.training import Training
+from psfit.kernels.arrays import TIE, Floats, Indices
+from psfit.problems.checks import require_choice, require_flag, require_number
+from psfit.problems.problem import Problem
+from psfit.solvers.result import Compact
+from psfit.solvers.search.path import PathPlan
+
+# Ridges from none to strong, for losses whose curvature is about 1 and for those of classes.
+_RIDGES = (0.0, 0.003, 0.03, 0.1, 0.3, 1.0)
+_CLASS_RIDGES = (1e-4, 1e-3, 0.01, 0.1)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Choice:
+    """What to choose among, and how. `SparseRegressorCV` documents the arguments."""
+
+    ks: Any = None
+    l2s: Any = None
+    cv: Any = 5
+    criterion: Any = "cv"
+    one_standard_error: bool = False
+
+    def __post_init__(self) -> None:
+        require_sizes(self.ks)
+        for l2 in self.ridges() or ():
+            require_number("each of l2s", l2)
+        if self.ridges() == []:
+            raise ValueError("l2s must not be empty")
+        if not callable(self.criterion):
+            require_choice("criterion", self.criterion, ("cv", *CRITERIA))
+        require_flag("one_standard_error", self.one_standard_error)
+        if self.one_standard_error and self.criterion != "cv":
+            raise ValueError("one_standard_error needs criterion='cv'")
+
+    def ridges(self) -> list[Any] | None:
+        """`l2s` as a list."""
+        if self.l2s is None:
+            return None
+        return list(self.l2s) if np.iterable(self.l2s) else [self.l2s]
+
+    @property
+    def name(self) -> str:
+        """The criterion's."""
+        return self.criterion if isinstance(self.criterion, str) else "custom"
+
+
+@dataclass(frozen=True, eq=False)
+class Validation:
+    """The score of every candidate. Lower is better, and NaN cannot win."""
+
+    #: "cv", "aic", "bic", "ebic" or "custom".
+    criterion: str
+    ks: Indices
+    l2s: Floats
+    #: Shape (l2s, ks).
+    scores: Floats = field(repr=False)
+    #: For cross-validation: the scores' standard errors, and the scores as (folds, l2s, ks).
+    errors: Floats | None = field(default=None, repr=False)
+    fold_scores: Floats | None = field(default=None, repr=False)
+    #: The winner.
+    k: int = 0
+    l2: float = 0.0
+
+
+def choose(
+    ready: Training, choice: Choice, groups: Any = None
+) -> tuple[Validation, Sizes, list[str]]:
+    """The scores, the path on all rows under the winning ridge, and any warnings. Collective."""
+    comm, quick = ready.comm, ready.form.loss.quadratic and ready.form.bounds is None
+    asked = sizes_for(ready, choice.ks, thinned=not quick, in_sample=choice.name != "cv")
+    ks = sorted({min(k, ready.n_groups) for k in asked})
+    l2s = sorted({float(l2) for l2 in choice.ridges() or _default_ridges(ready)})
+    comm.require_same(
+        {
+            "ks": ks,
+            "l2s": l2s,
+            "criterion": choice.name,
+            "one_standard_error": choice.one_standard_error,
+        }
+    )
+    # Strong ridges come first, since they are the easiest to fit.
+    plan, notes = PathPlan(ks, l2s[::-1], share=1 / len(l2s)), list[str]()
+    validation = Validation(choice.name, np.array(ks), np.array(l2s), np.zeros(0))
+    if choice.name == "cv":
+        by_fold, columns, notes = cross_validate(ready, plan, folds(ready, choice.cv, groups))
+        by_fold = by_fold[:, ::-1]
+        with np.errstate(invalid="ignore"):
+            errors = by_fold.std(axis=0) / np.sqrt(max(len(by_fold) - 1, 1))
+        validation = replace(
+            validation, scores=by_fold.mean(axis=0), errors=errors, fold_scores=by_fold
+        )
+        problem = ready.problem(ks[-1], l2s[-1])
+    else:
+        problem, paths = fit_paths(ready, plan)
+        paths, columns = paths[::-1], used_columns([each for path in paths for each in path])
+        validation = replace(validation, scores=_by_criterion(ready, problem, choice, l2s, paths))
+    constant_but_forced = ready.n_forced - problem.sparsity.n_forced
+    beyond = validation.ks > max(rank_of(ready, problem, columns) + constant_but_forced, ks[0])
+    validation.scores[:, beyond] = np.nan
+    with comm.agreed():
+        validation = (
+            _with_winner(validation, choice.one_standard_error) if comm.rank == 0 else validation
+        )
+    validation = comm.broadcast(validation)
+
+    if choice.name == "cv":
+        path = fit_paths(ready, PathPlan(ks, [validation.l2]), problem=problem)[1][0]
+    else:
+        path = paths[l2s.index(validation.l2)]
+    if choice.ks is None and validation.k == ks[-1] < ready.n_groups:
+        notes.append(f"The best k is {validation.k}, the largest tried; a larger may be better.")
+    return validation, sizes_of(ready, problem, ks, validation.l2, path), notes
+
+
+def _default_ridges(ready: Training) -> tuple[float, ...]:
+    loss, target = ready.form.loss, ready.target
+    if loss.classifies:
+        return _CLASS_RIDGES
+    if loss.name != "poisson":
+        return _RIDGES if not loss.may_diverge else (1e-4, *_RIDGES[2:])
+    # Its curvature is the mean count.
+    total, counts = ready.comm.sum(
+        np.array([target.weights.sum(), np.mean(target.y @ target.weights)])
+    )
+    scale = 10.0 ** round(np.log10(max(counts / total, 1e-9)))
+    return tuple(scale * l2 for l2 in (1e-4, *_RIDGES[2:]))
+
+
+def _by_criterion(
+    ready: Training, problem: Problem, choice: Choice, l2s: list[float], paths: list[list[Compact]]
+) -> Floats:
+    criterion = CRITERIA.get(choice.name, choice.criterion)
+    with ready.driver.phase("validation"):
+        table = [candidates(ready, problem, l2, path) for l2, path in zip(l2s, paths, strict=True)]
+    room = ready.count_rows() - 1
+    with ready.comm.agreed():
+        scores = np.array([[float(criterion(model)) for model in row] for row in table])
+    # A model that leaves no residual degree of freedom fits anything.
+    full = np.array([[len(compact.rows) >= room for compact in path] for path in paths])
+    full[:, 0] = False
+    return np.where(np.isfinite(scores) & ~full, scores, np.nan)
+
+
+def _with_winner(validation: Validation, one_standard_error: bool) -> Validation:
+    """Among ties the smallest k wins, and then the strongest ridge."""
+    scores = np.where(np.isnan(validation.scores), np.inf, validation.scores)
+    if np.isinf(least := scores.min()):
+        raise ValueError("no candidate has a finite score")
+    slack = TIE * abs(least)
+    if one_standard_error and validation.errors is not None:
+        slack += validation.errors.flat[scores.argmin()]
+    column = int(np.argmax(scores.min(axis=0) <= least + slack))
+    best = scores[:, column].min()
+    row = np.flatnonzero(scores[:, column] <= best + TIE * abs(best))[-1]
+    return replace(validation, k=int(validation.ks[column]), l2=float(validation.l2s[row]))

@@ -1,0 +1,128 @@
+"""An estimator fitted many times: at every size, or on subsamples."""
+
+import inspect
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from psfit.comm.grid import connect_any
+from psfit.estimators.base import SparseLinearModel
+from psfit.estimators.paths import Sizes, largest_size, path_of, require_sizes
+from psfit.estimators.persistence import plain_kind
+from psfit.estimators.settings import Settings
+from psfit.estimators.stability import Stability, stability_of
+from psfit.estimators.targets import Data
+from psfit.estimators.training import Resources, training
+from psfit.kernels.arrays import Floats
+from psfit.solvers.summary import Summarised, Summary
+
+
+class Path(Summarised):
+    """The best model of each size, none worse than a smaller one.
+
+    Attributes
+    ----------
+    ks, objectives : arrays of shape (sizes,)
+    l2 : float
+    coefs, intercepts, supports : arrays
+        Each size's `coef_`, `intercept_` and `support_`, along a first axis.
+    """
+
+    def __init__(self, sizes: Sizes, estimator: SparseLinearModel) -> None:
+        self._sizes, self.ks, self.l2 = sizes, np.array(sizes.ks), sizes.l2
+        self.objectives = np.array([compact.result.objective for compact in sizes.results])
+        self._blank = plain_kind(sizes.template)()
+        shared = self._blank.get_params(deep=False).keys() & estimator.get_params(deep=False).keys()
+        self._blank.set_params(**{name: getattr(estimator, name) for name in shared})
+
+    def estimator(self, k: int) -> Any:
+        """The fitted estimator of one size."""
+        if k not in self._sizes.ks:
+            raise ValueError(f"the path has the sizes {self._sizes.ks!r:.200}, and not {k!r}")
+        estimator = self._blank.__sklearn_clone__().set_params(k=int(k), l2=self.l2)
+        estimator._adopt(self._sizes.model(self._sizes.ks.index(k)))
+        return estimator
+
+    @property
+    def coefs(self) -> Floats:
+        return self._stacked("coef_")
+
+    @property
+    def intercepts(self) -> Floats:
+        return self._stacked("intercept_")
+
+    @property
+    def supports(self) -> np.ndarray:
+        return self._stacked("support_")
+
+    def summary(self) -> Summary:
+        """Each size's objective, and the features that enter and leave."""
+        return self._sizes.summary()
+
+    def _stacked(self, attribute: str) -> np.ndarray:
+        return np.array([getattr(self.estimator(k), attribute) for k in self._sizes.ks])
+
+
+def fit_path(estimator: Any, X: Any, y: Any, ks: Any = None, **fit_arguments: Any) -> Path:
+    """Fit a model of every size, sharing the work. Collective if the estimator has a `comm`.
+
+    Parameters
+    ----------
+    estimator : SparseRegressor, SparseClassifier or SparseCox
+        It gives the settings, and is not changed.
+    X, y, **fit_arguments
+        As for its `fit`.
+    ks : int or sequence of int, optional
+        The sizes, or the largest. By default every size up to the estimator's k.
+    """
+    data, settings, resources = _inputs(estimator, X, y, fit_arguments)
+    with resources.comm.agreed():
+        require_sizes(ks := settings.k if ks is None else ks)
+    with training(data, replace(settings, k=largest_size(ks)), resources, n_fits=3) as ready:
+        sizes = path_of(ready, ks, settings.l2)
+    for message in sizes.warnings():
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return Path(sizes, estimator)
+
+
+def selection_frequencies(
+    estimator: Any,
+    X: Any,
+    y: Any,
+    *,
+    n_subsamples: int = 50,
+    fraction: float = 0.5,
+    **fit_arguments: Any,
+) -> Stability:
+    """How often each feature is chosen on subsamples. Collective if the estimator has a `comm`.
+
+    Parameters
+    ----------
+    estimator : SparseRegressor, SparseClassifier or SparseCox
+        It gives the settings, and its `random_state` draws the subsamples. It is not changed.
+    X, y, **fit_arguments
+        As for its `fit`.
+    n_subsamples : int
+    fraction : float
+        The chance that a row is in a subsample.
+    """
+    data, settings, resources = _inputs(estimator, X, y, fit_arguments)
+    with training(data, settings, resources, n_fits=50) as ready:
+        return stability_of(ready, settings.k, settings.l2, n_subsamples, fraction)
+
+
+def _inputs(
+    estimator: Any, X: Any, y: Any, fit_arguments: dict[str, Any]
+) -> tuple[Data, Settings, Resources]:
+    if not (isinstance(estimator, SparseLinearModel) and hasattr(estimator, "k")):
+        raise TypeError(
+            f"estimator must be a SparseRegressor, SparseClassifier or SparseCox, not "
+            f"{type(estimator).__name__}. For a fitted CV class, pass its best_estimator_"
+        )
+    comm = connect_any(estimator.comm)
+    with comm.agreed():
+        inspect.signature(estimator.fit).bind(X, y, **fit_arguments)
+        return estimator.__sklearn_clone__()._inputs(X, y, comm, fit_arguments)

@@ -1,0 +1,178 @@
+"""The estimators that choose k and the ridge themselves."""
+
+from dataclasses import fields
+from typing import Any, Self
+
+from psfit.estimators.base import SparseLinearModel, keep
+from psfit.estimators.classifier import Classification
+from psfit.estimators.cox import Survival
+from psfit.estimators.gpu_input import on_host
+from psfit.estimators.paths import largest_size
+from psfit.estimators.regressor import Regression
+from psfit.estimators.selection import Choice, choose
+from psfit.estimators.settings import Settings
+from psfit.estimators.studies import Path
+from psfit.estimators.targets import Data
+from psfit.estimators.training import Resources, training
+from psfit.io.model_file import Model
+
+# About how many single fits a choice costs.
+_FITS = 20
+
+
+class Tuned(SparseLinearModel):
+    """Fits paths and keeps the best model. `SparseRegressorCV` documents the arguments."""
+
+    ks: Any
+
+    def _choice(self) -> Choice:
+        return Choice(**{field.name: getattr(self, field.name) for field in fields(Choice)})
+
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments() | {"k": largest_size(self._choice().ks), "l2": 0.0}
+
+    def _train(self, data: Data, settings: Settings, resources: Resources, groups: Any) -> Model:
+        with training(data, settings, resources, n_fits=_FITS) as ready:
+            self.validation_, sizes, notes = choose(ready, self._choice(), on_host(groups))
+        self.k_, self.l2_, self.path_ = self.validation_.k, self.validation_.l2, Path(sizes, self)
+        self.best_estimator_ = self.path_.estimator(self.k_)
+        model = self.best_estimator_._model
+        model.result.warnings = [*model.result.warnings, *notes]
+        return model
+
+
+class SparseRegressorCV(Tuned, Regression):
+    """`SparseRegressor` with k and the ridge chosen together.
+
+    It takes that class's arguments, with the following in place of `k`, `l2` and `warm_start`.
+
+    Parameters
+    ----------
+    ks : int or sequence of int, optional
+        The sizes to try, or the largest. By default up to 50, or fewer if there are few rows.
+    l2s : float or sequence of float, optional
+        The ridges to try. By default a grid from none to strong.
+    cv : int, scikit-learn splitter or list of (train, test) rows, default 5
+        With `comm`, it splits all ranks' rows laid end to end.
+    criterion : "cv", "aic", "bic", "ebic" or callable, default "cv"
+        "cv" is the mean held-out loss. A callable takes a record with `size`, `n_features`,
+        `n_samples`, `l2`, `loss`, `deviance` and `df`, and returns a score; the lowest wins.
+    one_standard_error : bool, default False
+        Take the smallest k whose held-out loss is within one standard error of the best.
+
+    Attributes
+    ----------
+    k_ : int
+    l2_ : float
+    best_estimator_ : SparseRegressor
+        The chosen model, fitted on all rows. `coef_`, `result_` and the rest are its own.
+    path_ : Path
+        Every size under `l2_`, fitted on all rows; see `psfit.fit_path`.
+    validation_ : Validation
+        `ks`, `l2s` and `scores` of shape (l2s, ks); for "cv" also `errors` and `fold_scores`.
+    """
+
+    def __init__(
+        self,
+        *,
+        ks: Any = None,
+        l2s: Any = None,
+        cv: Any = 5,
+        criterion: Any = "cv",
+        one_standard_error: bool = False,
+        loss: Any = "squared",
+        fit_intercept: bool = True,
+        standardize: bool = True,
+        feature_groups: Any = None,
+        include: Any = None,
+        bounds: Any = None,
+        solver: Any = "auto",
+        effort: str = "normal",
+        device: str = "auto",
+        comm: Any = None,
+        time_limit: float | None = None,
+        n_threads: int | None = None,
+        random_state: Any = 0,
+        verbose: bool = False,
+    ) -> None:
+        keep(self, locals())
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None, groups: Any = None
+    ) -> Self:
+        """As `SparseRegressor.fit`. `groups` labels the rows, as GroupKFold needs."""
+        return self._fit(X, y, groups, sample_weight=sample_weight, offset=offset)
+
+
+class SparseClassifierCV(Tuned, Classification):
+    """`SparseClassifier` with k and the ridge chosen together; see `SparseRegressorCV`.
+
+    An integer `cv` stratifies the folds by class.
+    """
+
+    def __init__(
+        self,
+        *,
+        ks: Any = None,
+        l2s: Any = None,
+        cv: Any = 5,
+        criterion: Any = "cv",
+        one_standard_error: bool = False,
+        loss: Any = "logistic",
+        class_weight: Any = None,
+        fit_intercept: bool = True,
+        standardize: bool = True,
+        feature_groups: Any = None,
+        include: Any = None,
+        bounds: Any = None,
+        solver: Any = "auto",
+        effort: str = "normal",
+        device: str = "auto",
+        comm: Any = None,
+        time_limit: float | None = None,
+        n_threads: int | None = None,
+        random_state: Any = 0,
+        verbose: bool = False,
+    ) -> None:
+        keep(self, locals())
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """As `SparseClassifier.fit`. `groups` labels the rows, as GroupKFold needs."""
+        return self._fit(X, y, groups, sample_weight=sample_weight)
+
+
+class SparseCoxCV(Tuned, Survival):
+    """`SparseCox` with k and the ridge chosen together; see `SparseRegressorCV`.
+
+    An integer `cv` stratifies the folds by event.
+    """
+
+    def __init__(
+        self,
+        *,
+        ks: Any = None,
+        l2s: Any = None,
+        cv: Any = 5,
+        criterion: Any = "cv",
+        one_standard_error: bool = False,
+        ties: str = "breslow",
+        standardize: bool = True,
+        feature_groups: Any = None,
+        include: Any = None,
+        bounds: Any = None,
+        solver: Any = "auto",
+        effort: str = "normal",
+        device: str = "auto",
+        comm: Any = None,
+        time_limit: float | None = None,
+        n_threads: int | None = None,
+        random_state: Any = 0,
+        verbose: bool = False,
+    ) -> None:
+        keep(self, locals())
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, strata: Any = None, groups: Any = None
+    ) -> Self:
+        """As `SparseCox.fit`. `groups` labels the rows, as GroupKFold needs."""
+        return self._fit(X, y, groups, sample_weight=sample_weight, strata=strata)

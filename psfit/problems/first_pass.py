@@ -1,0 +1,221 @@
+"""Setting up a problem: the model without features, and the first pass over X."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from psfit.comm.base import Communicator
+from psfit.comm.grid import GridCommunicator
+from psfit.kernels.arrays import Floats, Indices
+from psfit.problems.checks import non_finite_message
+from psfit.problems.dense import DenseDesign
+from psfit.problems.design import Design
+from psfit.problems.losses.base import Loss
+from psfit.problems.losses.regression import Huber, Squared
+from psfit.problems.null_model import best_intercepts, terms_without_features
+from psfit.problems.objective import LocalObjective
+from psfit.problems.outputs import OutputsDesign
+from psfit.problems.problem import Problem
+from psfit.problems.sparse import SparseDesign
+from psfit.problems.sparsity import Sparsity
+from psfit.problems.split import SplitDesign
+
+# A spread below this share of the mean is rounding error.
+_CONSTANT = 8 * np.finfo(np.float64).eps
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Form:
+    """What decides a problem besides its rows, k and the ridge."""
+
+    loss: Loss
+    fit_intercept: bool = True
+    standardize: bool = True
+    #: For each column of X: a group label, lower and upper bounds as (2, p), and a name.
+    groups: Indices | None = None
+    bounds: Floats | None = None
+    names: Sequence[str] | None = None
+    forced: Sequence[int] = ()
+
+
+def build_problem(
+    X: Any,
+    y: Floats,
+    weights: Floats | None,
+    comm: Communicator,
+    form: Form,
+    *,
+    k: int,
+    l2: float,
+    offset: Floats | None = None,
+) -> Problem:
+    """Check X and find its moments and the first gradient, in a single pass. Collective.
+
+    X is this rank's rows, as a float array or a sparse matrix, on either device.
+    y has the shape (n,) or (outputs, n).
+    """
+    with comm.agreed():
+        weights = np.ones(X.shape[0]) if weights is None else weights
+        kind = SparseDesign if hasattr(X, "tocsc") else DenseDesign
+        design: Design = kind.of(X, weights)
+        if isinstance(comm, GridCommunicator):
+            design = SplitDesign.of(design, comm.node)
+    with np.errstate(over="ignore", invalid="ignore"):
+        sums = np.array([len(weights), design.entries, weights.sum()])
+    n_samples, entries, total_weight = comm.sum(sums)
+    with comm.agreed():
+        if not n_samples:
+            raise ValueError("X has 0 samples, but at least 1 is required")
+        if not 0 < total_weight < np.inf:
+            raise ValueError("sample_weight must have a finite sum, and not be all zero")
+
+    local, level, null_theta = _without_features(
+        design, y, weights / total_weight, offset, form, comm
+    )
+    loss, q, device = local.loss, len(level), design.device
+    with comm.agreed(), np.errstate(over="ignore", invalid="ignore"):
+        value, slopes, _ = terms_without_features(local, null_theta)
+        first = slopes if q == 1 else slopes[0]
+        objective, share, slope = device.get(
+            device.xp.stack([value, local.weights.sum(), first.sum()])
+        )
+        if not np.isfinite(objective):
+            raise ValueError("y has values too large to square in float64: rescale it")
+        moments = device.get(design.moments(local.weights, first))
+        _require_finite(design, moments[1], form.names)
+
+    centred = form.fit_intercept or not loss.separable
+    centre, variance, gradient = _merge(design.centre, moments, share, slope, comm, centred)
+    null_objective = comm.sum(np.array([objective]))[0]
+    spread = np.sqrt(np.maximum(variance, 0))
+    usable = spread > np.maximum(_CONSTANT * np.abs(centre), 1e-150)
+    factor = np.divide(1, spread, out=np.zeros_like(spread), where=usable)
+    if comm.size > 1:
+        # MPI does not promise the same rounding on every rank.
+        centre, factor = comm.broadcast((centre, factor))
+    design, gradient = design.standardised(centre, factor), gradient * factor
+    local = replace(local, design=design if q == 1 else OutputsDesign(design, q))
+    if q > 1:  # the other outputs take a second pass
+        size = len(factor) * q
+        gradient = comm.sum_of(lambda: device.get(local.design.transposed_times(slopes)), size)
+    if loss.quadratic and null_objective <= _CONSTANT**2 * (level @ level):
+        null_objective, gradient = 0.0, np.zeros_like(gradient)
+        local = replace(local, y=device.xp.zeros_like(local.y))
+
+    with comm.agreed():
+        k = k if l2 else min(k, int(n_samples) + len(form.forced))
+        sparsity, bounds = _sparsity(form, k, factor, q)
+    ridge_shape = np.repeat(np.ones(len(factor)) if form.standardize else factor**2, q)
+    return Problem(
+        local=local,
+        features=design,
+        sparsity=sparsity,
+        bounds=bounds,
+        user_bounds=form.bounds,
+        # With bounds, a quadratic model no longer gives the best fit on a support.
+        quadratic=loss.quadratic and bounds is None,
+        gradual=loss.gradual,
+        smoothing=loss.smoothing,
+        overhead=3 if q > 1 or not loss.separable else 1,
+        least_objective=loss.least,
+        ridge=l2 * ridge_shape,
+        ridge_shape=ridge_shape,
+        centre=centre,
+        factor=factor,
+        level=level,
+        null_theta=null_theta,
+        null_objective=float(null_objective),
+        null_gradient=gradient,
+        n_samples=int(n_samples),
+        entries=int(entries) * q,
+        device=device,
+    )
+
+
+def _without_features(
+    design: Design,
+    y: Floats,
+    weights: Floats,
+    offset: Floats | None,
+    form: Form,
+    comm: Communicator,
+) -> tuple[LocalObjective, Floats, Floats]:
+    """The local objective, what was subtracted from each output, and the best intercepts."""
+    put, loss = design.device.put, form.loss
+    if offset is not None and isinstance(loss, Squared | Huber):
+        y, offset = y - offset, None
+    loss = loss.prepared(y, weights, comm)
+    with np.errstate(over="ignore", invalid="ignore"):
+        mean = comm.sum(np.atleast_1d(y @ weights))
+    level, intercepts = np.zeros(len(mean)), np.zeros(0)
+    if form.fit_intercept and loss.quadratic:
+        level = mean
+    elif form.fit_intercept:
+        intercepts = loss.first_intercepts(mean)
+        if offset is not None:
+            intercepts = intercepts - comm.sum(np.array([offset @ weights]))
+    with comm.agreed(), np.errstate(over="ignore", invalid="ignore"):
+        y = put(y) - (level[0] if y.ndim == 1 else put(level[:, None]))
+        offset = None if offset is None else put(offset)
+        local = LocalObjective(design, loss, y, put(weights), len(intercepts), offset)
+    return local, level, best_intercepts(local, intercepts, comm) if len(intercepts) else intercepts
+
+
+def _sparsity(form: Form, k: int, factor: Floats, q: int) -> tuple[Sparsity, Floats | None]:
+    """The set over the coefficients of unit-variance columns, and their bounds by column."""
+    usable = factor > 0
+    if form.bounds is not None:
+        usable &= form.bounds.any(axis=0)
+    sparsity = Sparsity.build(k, usable, form.groups, form.forced)
+    sparsity = sparsity if q == 1 else sparsity.with_outputs(q)
+    if form.bounds is None:
+        return sparsity, None
+    bounds = np.repeat(form.bounds / np.where(usable, factor, 1.0), q, axis=1)
+    return replace(sparsity, box=bounds[:, sparsity.columns]), bounds
+
+
+def _require_finite(design: Design, squares: Floats, names: Sequence[str] | None) -> None:
+    """Trace a non-finite sum of squares to its cause."""
+    broken = np.flatnonzero(~np.isfinite(squares))
+    if not len(broken):
+        return
+    column = int(broken[0])
+    label = column if names is None else repr(names[column])
+    found = design.first_non_finite(column)
+    if found is None:
+        raise ValueError(f"column {label} of X is too large to square in float64: rescale it")
+    raise ValueError(non_finite_message("X", found[1], f"row {found[0]}, column {label}"))
+
+
+def _merge(
+    origin: Floats,
+    moments: Floats,
+    share: float,
+    slope: float,
+    comm: Communicator,
+    centred: bool,
+) -> tuple[Floats, Floats, Floats]:
+    """Global centre, mean square about it and gradient, from each rank's sums about its origin.
+
+    `share` and `slope` are the sums of this rank's weights and of its weighted slopes.
+    """
+    first, second, product = moments
+    centre = comm.sum(share * origin + first) if centred else np.zeros(len(origin))
+    gap = origin - centre if share else np.zeros(len(origin))
+    with np.errstate(over="ignore", invalid="ignore"):
+        about_centre = [
+            first + share * gap,
+            second + gap * (2 * first + share * gap),
+            product + gap * slope,
+        ]
+        residue, square, gradient = comm.sum(np.array(about_centre))
+    with comm.agreed():
+        if not np.isfinite(square).all():
+            column = np.flatnonzero(~np.isfinite(square))[0]
+            raise ValueError(f"column {column} of X is too large to square in float64: rescale it")
+    if not centred:
+        return centre, square, gradient
+    # The first centre was rounded; correcting it leaves a constant column no spread at all.
+    return centre + residue, square - residue**2, gradient

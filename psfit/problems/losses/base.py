@@ -1,0 +1,117 @@
+"""What a loss is."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from psfit.comm.base import Communicator
+from psfit.kernels.arrays import Floats, Mask
+from psfit.kernels.device import HOST, device_of
+from psfit.problems.curvature import Curvature, OutputCurvature, RowCurvature
+
+#: Exponentials are cut off here, where their squares are still finite.
+LARGEST_EXPONENT = 250.0
+
+#: The weighted sum of a rank's losses, without dimensions; its gradient in eta; and its Hessian.
+Terms = tuple[Floats, Floats, Curvature]
+
+
+class Loss:
+    """A convex loss of one row. To add your own, subclass this and write `derivatives`.
+
+    With several outputs, or more than two classes, it is applied to each and added up.
+
+    Attributes
+    ----------
+    link : "identity" or "log"
+        With "log", a regressor predicts ``exp(eta)``.
+    classifies : bool
+        Whether it is for `SparseClassifier`, where y is 1 for a class and 0 for the rest.
+    """
+
+    link = "identity"
+    classifies = False
+
+    # What solvers may assume. These defaults are safe for any loss, and are not public.
+    name = "custom"
+    #: A value that the loss cannot go below.
+    least = -np.inf
+    #: Whether the curvature is 1 everywhere, so that one Gram matrix serves the whole fit.
+    quadratic = False
+    #: Whether the curvature changes gradually, so that a quadratic model can rule a move out.
+    gradual = False
+    #: A bound on the curvature, for a loss that is not gradual.
+    most_curvature: float | None = None
+    #: Above zero if `derivatives` rounds off a kink over this width; see `smoothed`.
+    smoothing = 0.0
+    #: Whether the minimum can lie at infinity.
+    may_diverge = False
+    #: Whether it is a sum over rows. If not, it also ignores a constant added to eta.
+    separable = True
+    #: Whether its likelihood has an unknown scale, as the variance is for the squared loss.
+    has_dispersion = False
+    #: Whether `derivatives` takes arrays on a GPU.
+    runs_on_gpu = False
+
+    def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
+        """Value, slope and curvature in eta. All five are NumPy vectors with an entry per row."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method derivatives(y, eta)")
+
+    def outside_domain(self, y: Floats) -> tuple[Mask, str] | None:
+        """Which targets the loss cannot take, and what it needs; None if it takes any."""
+        return None
+
+    def prepared(self, y: Floats, weights: Floats, comm: Communicator) -> "Loss":
+        """The loss for one fit, with whatever it takes from the targets. Collective."""
+        return self
+
+    def first_intercepts(self, mean: Floats) -> Floats:
+        """A guess at the intercepts that are variables, from each output's mean target."""
+        if self.link == "log":
+            return np.log(np.maximum(mean, 1e-100))
+        return np.zeros(len(mean)) if self.classifies else mean
+
+    def smoothed(self, width: float) -> Self:
+        """The loss with its kink rounded over another width, which is convex in that too."""
+        return self
+
+    def normalised(self, coef: Floats, intercept: Floats, bounded: bool) -> None:
+        """Among models that predict alike, change this one in place to the usual one."""
+
+    def terms(self, y: Floats, eta: Floats, weights: Floats) -> Terms:
+        """For y and eta of shape (n,) or (outputs, n), on either device."""
+        device = device_of(eta)
+        place = device if self.runs_on_gpu else HOST
+        flat = (array if place is device else device.get(array) for array in (y, eta))
+        parts = self.derivatives(*(array.ravel() for array in flat))
+        if eta.ndim == 1 and self.runs_on_gpu:
+            values, slopes, curvatures = parts
+            return weights @ values, weights * slopes, RowCurvature(weights * curvatures)
+        values, slopes, curvatures = (weights * device.put(self._like(eta, p)) for p in parts)
+        kind = RowCurvature if eta.ndim == 1 else OutputCurvature
+        return values.sum(), slopes, kind(curvatures)
+
+    def _like(self, eta: Floats, part: Any) -> Floats:
+        if getattr(part, "shape", None) != (eta.size,):
+            raise ValueError(
+                f"{type(self).__name__}.derivatives must return three arrays of the shape of y"
+            )
+        return part.reshape(eta.shape)
+
+    def __repr__(self) -> str:
+        settings = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+
+class BuiltInLoss(Loss):
+    """Never negative, and written for either device."""
+
+    least = 0.0
+    gradual = True
+    runs_on_gpu = True
+
+
+def bounded_exp(eta: Floats) -> Floats:
+    """``exp(eta)``, cut off before it could overflow."""
+    xp = device_of(eta).xp
+    return xp.exp(xp.minimum(eta, LARGEST_EXPONENT))

@@ -1,0 +1,96 @@
+"""Losses for numbers. Those with a likelihood are half its deviance."""
+
+import numpy as np
+
+from psfit.comm.base import Communicator
+from psfit.comm.quantiles import weighted_median
+from psfit.kernels.arrays import Floats, Mask
+from psfit.kernels.device import device_of
+from psfit.problems.checks import require_number
+from psfit.problems.losses.base import BuiltInLoss, bounded_exp
+
+# Huber's constant for 95% efficiency, times the standard deviations in a median absolute deviation.
+_DELTA_PER_DEVIATION = 1.345 * 1.4826
+# Beyond delta the curvature is zero. A little keeps Newton's steps finite without slowing them.
+_LEFT_CURVATURE = 1e-4
+
+
+class Squared(BuiltInLoss):
+    """``(y - eta)^2 / 2``."""
+
+    name = "squared"
+    quadratic = has_dispersion = True
+
+    def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
+        residual = eta - y
+        return residual * residual / 2, residual, device_of(y).xp.ones(len(y))
+
+
+class Huber(BuiltInLoss):
+    """``r^2 / 2`` for a residual r within `delta`, and ``delta (|r| - delta / 2)`` beyond.
+
+    Parameters
+    ----------
+    delta : float, optional
+        In the units of y. By default 1.345 robust standard deviations of y, from its median
+        absolute deviation. If the features explain most of y, a smaller one is more robust.
+    """
+
+    name = "huber"
+    gradual, has_dispersion, most_curvature = False, True, 1.0
+
+    def __init__(self, delta: float | None = None) -> None:
+        if delta is not None:
+            require_number("delta", delta, positive=True)
+        self.delta = None if delta is None else float(delta)
+
+    def prepared(self, y: Floats, weights: Floats, comm: Communicator) -> "Huber":
+        if self.delta is not None:
+            return self
+        rows = np.atleast_2d(y)
+        away = np.concatenate([np.abs(row - weighted_median(row, weights, comm)) for row in rows])
+        weights = np.tile(weights, len(rows))
+        # If most targets are equal, the others give the scale.
+        deviation = weighted_median(away, weights, comm) or weighted_median(
+            away, weights * (away > 0), comm
+        )
+        return Huber(_DELTA_PER_DEVIATION * deviation or 1.0)
+
+    def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
+        assert self.delta is not None
+        xp, residual = device_of(y).xp, eta - y
+        slope = xp.clip(residual, -self.delta, self.delta)
+        share = self.delta / xp.maximum(xp.abs(residual), self.delta)
+        return (
+            slope * (residual - slope / 2),
+            slope,
+            xp.where(share < 1, _LEFT_CURVATURE * share, 1.0),
+        )
+
+
+class Poisson(BuiltInLoss):
+    """``y log(y / mu) - y + mu``, with ``mu = exp(eta)``."""
+
+    name, link, may_diverge = "poisson", "log", True
+
+    def outside_domain(self, y: Floats) -> tuple[Mask, str]:
+        return y < 0, "y >= 0"
+
+    def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
+        xp, mean = device_of(y).xp, bounded_exp(eta)
+        slope = mean - y
+        return y * (xp.log(xp.maximum(y, 1e-300)) - eta) + slope, slope, mean
+
+
+class Gamma(BuiltInLoss):
+    """``y / mu - log(y / mu) - 1``, with ``mu = exp(eta)``."""
+
+    name, link, has_dispersion = "gamma", "log", True
+
+    def outside_domain(self, y: Floats) -> tuple[Mask, str]:
+        return y <= 0, "y > 0"
+
+    def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
+        excess = device_of(y).xp.log(y) - eta
+        ratio = bounded_exp(excess)
+        return ratio - excess - 1, 1 - ratio, ratio

@@ -1,0 +1,34 @@
+"""A result for each of several sizes and ridges, by any solver."""
+
+from dataclasses import replace
+
+from psfit.comm.base import Communicator
+from psfit.problems.problem import Problem
+from psfit.solvers.bicadmm.solver import shares_a_path, solve_paths
+from psfit.solvers.driver import Driver, Solver
+from psfit.solvers.result import Compact
+from psfit.solvers.search.path import PathPlan
+
+
+def paths_of(
+    solver: Solver, problem: Problem, comm: Communicator, driver: Driver, plan: PathPlan
+) -> list[list[Compact]]:
+    """Results by ridge and then by size, none worse than a smaller one. Collective.
+
+    `problem` is for the largest size. A solver without swaps takes each size on its own.
+    """
+    if shares_a_path(solver, problem):
+        return solve_paths(solver, problem, comm, driver, plan)
+    paths = []
+    for l2 in plan.l2s:
+        path: list[Compact] = []
+        for k in plan.limits(problem.sparsity):
+            sized = replace(problem.with_l2(l2), sparsity=replace(problem.sparsity, k=k))
+            result = Compact.of(solver.solve(sized, comm, driver))
+            path.append(
+                path[-1]
+                if path and path[-1].result.objective <= result.result.objective
+                else result
+            )
+        paths.append(path)
+    return paths
