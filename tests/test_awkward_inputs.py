@@ -271,7 +271,6 @@ def test_bad_data_is_refused_by_name(loss, data, arguments, message):
     ("labels", "message"),
     [
         (["a"] * 6, "only one class, 'a'"),
-        ([1, 2, 3] * 2, "Only binary"),
         (["a", "b", None] * 2, "missing label .* row 2"),
         (np.array(["a", 1] * 3, dtype=object), "different types"),
     ],

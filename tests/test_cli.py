@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sys
 import time
 
@@ -13,6 +14,7 @@ from numpy.testing import assert_allclose
 import psfit
 from psfit.cli import main
 from psfit.io import progress
+from psfit.losses import Huber
 from psfit.solvers import TrackingAL
 from psfit.solvers.result import Step
 from tests import launching
@@ -136,7 +138,18 @@ def test_names_are_not_markup_or_terminal_codes(command, tmp_path):
     [
         (["--target", "Prise"], "Did you mean 'price'?"),
         (["--target", "area"], "missing value (NaN) at row 4, column 'price'"),
-        (["--target", "town"], "needs two classes"),
+        (["--target", "area", "--loss", "hinge"], "too many values to be classes"),
+        (["--target", "price", "--loss", "poisson"], "needs y >= 0"),
+        (["--target", "count", "--loss", "gamma"], "needs y > 0, but y is not at row"),
+        (["--target", "price", "--loss", "cox"], "--loss cox and --event go together"),
+        (["--target", "price", "--event", "count"], "--event must be 0 or 1"),
+        (["--target", "price", "--strata", "town"], "need --event"),
+        (["--target", "sold", "--offset", "age", "--loss", "hinge"], "--offset does not apply"),
+        (["--target", "price", "--class-weight", "balanced"], "needs a classifier"),
+        (["--target", "price", "--huber-delta", "1"], "needs --loss huber"),
+        (["--target", "price", "--lower", "1"], "bounds must admit 0"),
+        (["--target", "price", "--criterion", "bic"], "when -k is left out"),
+        (["--target", "price", "--plot", "no/such/folder"], "there is no folder"),
         (["--target", "sold", "--loss", "squared"], "needs a numeric target"),
         (["--target", "price", "--l2", "-1"], "l2 must be"),
         (["--target", "price", "--exclude", "x"], "'x' is not in the data"),
@@ -233,3 +246,60 @@ def test_an_error_under_mpirun_is_printed_once(houses, options, message):
     assert job.returncode != 0
     assert job.stderr.count(message) == 1
     assert "Traceback" not in job.stderr
+
+
+def test_without_k_it_is_chosen_and_drawn(command, houses, tmp_path):
+    options = "--target", "price", "--exclude", "sold", "count", "--one-standard-error"
+    printed = command("fit", houses, *options, "--stability", 8, "--plot", tmp_path / "plots")
+    assert "k = 2 of 0 to 4, by 5-fold cross-validation" in printed.out
+    assert re.search(r"area +100%", printed.out)
+    written = {path.name: path.read_bytes()[:4] for path in (tmp_path / "plots").iterdir()}
+    assert written == dict.fromkeys(["path.png", "validation.png", "stability.png"], b"\x89PNG")
+    options = *options[:-1], "--criterion", "bic", "--l2", 0, "--json", "--out", tmp_path / "m.json"
+    found = json.loads(command("fit", houses, *options).out)
+    assert (found["k"], found["l2"], found["validation"]["ks"]) == (2, 0, [0, 1, 2, 3, 4])
+    assert psfit.load(tmp_path / "m.json").k == 2
+    command("fit", houses, "--target", "price", "-k", 2, "--plot", tmp_path)
+    assert (tmp_path / "convergence.png").exists()
+
+
+def test_path_prints_every_size(command, houses):
+    lines = command("path", houses, "--target", "price", "-k", 3).out.splitlines()
+    assert [line.split()[0] for line in lines[4:]] == ["0", "1", "2", "3"]
+    assert {lines[5].split()[2], lines[6].split()[2]} == {"+town", "+area"}
+    sizes = json.loads(command("path", houses, "--target", "price", "--json").out)
+    assert [size["k"] for size in sizes] == list(range(7))
+
+
+@pytest.mark.parametrize(
+    ("options", "model", "by_row"),
+    [
+        ("--target town --class-weight balanced", {"class_weight": "balanced"}, {}),
+        ("--target sold --loss hinge --lower 0", {"loss": "hinge", "bounds": (0, None)}, {}),
+        ("--target count --loss poisson --offset age", {"loss": "poisson"}, {"offset": "age"}),
+        ("--target area --loss huber --huber-delta 0.5", {"loss": Huber(0.5)}, {}),
+        (
+            "--target area --event seen --strata town --ties efron",
+            {"ties": "efron"},
+            {"strata": "town"},
+        ),
+    ],
+)
+def test_other_losses_equal_the_estimators(command, houses, tmp_path, options, model, by_row):
+    frame = pd.read_csv(houses).dropna().assign(seen=lambda rows: (rows["noise"] > -1) * 1)
+    frame.to_csv(houses, index=False)
+    options = options.split()
+    command("fit", houses, "-k", 2, "--l2", 0.01, *options, "--out", tmp_path / "model.json")
+    loaded, targets = psfit.load(tmp_path / "model.json"), options[1]
+    targets = [targets, "seen"] if "--event" in options else targets
+    X = frame.drop(columns=targets).drop(columns=list(by_row.values()))
+    by_row = {name: frame[column] for name, column in by_row.items()}
+    expected = type(loaded)(2, l2=0.01, **model).fit(X, frame[targets], **by_row)
+    np.testing.assert_allclose(loaded.coef_, expected.coef_, atol=1e-7)
+    by_row.pop("strata", None)
+    written = pd.read_csv(io.StringIO(command("predict", tmp_path / "model.json", houses).out))
+    predicted = expected.predict(X, **by_row)
+    if predicted.dtype.kind == "f":
+        np.testing.assert_allclose(written["prediction"], predicted, atol=1e-6)
+    else:
+        assert written["prediction"].str.lstrip("'").tolist() == predicted.tolist()

@@ -134,6 +134,9 @@ def test_infeasible_constraints_give_that_status(constraints):
         assert [result.status for result in run_agents(2, agent)] == ["infeasible"] * 2
 
 
+CALLS_WITHOUT_A_FAULT = {}
+
+
 def errors_of(task, solver):
     def agent(comm):
         with pytest.raises((ValueError, RuntimeError)) as caught:
@@ -168,8 +171,9 @@ def test_a_faulty_callable_gives_one_error_on_all_agents(solver, k, after, fault
 
         return ConsensusProblem(k=k, **part | ({"gradient": gradient} if rank == 1 else {}))
 
-    run_agents(N, lambda comm: solve(task(comm.rank), solver, comm=comm))
-    limit = after * len(calls)
+    if solver not in CALLS_WITHOUT_A_FAULT:
+        run_agents(N, lambda comm: solve(task(comm.rank), solver, comm=comm))
+    limit = after * CALLS_WITHOUT_A_FAULT.setdefault(solver, len(calls))
     calls.clear()
     assert errors_of(task, solver).startswith(message)
 

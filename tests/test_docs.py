@@ -8,7 +8,15 @@ from tests.launching import ROOT
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/estimators.md", "docs/bicadmm.md", "docs/networks.md"]
+    "page",
+    [
+        "README.md",
+        "docs/estimators.md",
+        "docs/bicadmm.md",
+        "docs/networks.md",
+        "docs/losses.md",
+        "docs/choosing-k.md",
+    ],
 )
 def test_code_runs_and_prints_what_its_comments_say(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -19,7 +19,7 @@ from sklearn.utils.estimator_checks import (
 )
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from psfit import SparseClassifier, SparseRegressor
+from psfit import SparseClassifier, SparseClassifierCV, SparseRegressor, SparseRegressorCV
 from psfit.estimators import regressor
 from tests.launching import run
 from tests.truth import estimator, problem
@@ -27,9 +27,12 @@ from tests.truth import estimator, problem
 
 @parametrize_with_checks(
     [
-        kind(solver=solver)
-        for kind in (SparseRegressor, SparseClassifier)
-        for solver in ("auto", "bicadmm")
+        SparseRegressor(),
+        SparseRegressor(solver="bicadmm", effort="low"),
+        SparseClassifier(effort="low"),
+        SparseClassifier(solver="bicadmm", effort="low", loss="squared_hinge", l2=0.01),
+        SparseRegressorCV(ks=3, l2s=[0.01], cv=3, effort="low"),
+        SparseClassifierCV(ks=2, l2s=[0.01], cv=2, effort="low"),
     ]
 )
 def test_scikit_learn_checks(estimator, check):

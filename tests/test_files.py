@@ -142,7 +142,7 @@ def test_a_failed_write_leaves_the_old_model(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2.*Upgrade"),
+        ({"version": 3}, "version 3.*Upgrade"),
         ({"format": "other"}, "not a psfit model"),
         ({"loss": "other"}, "damaged"),
         ({"intercept": [float("nan")]}, "not finite"),
@@ -163,3 +163,11 @@ def test_a_damaged_or_later_model_is_refused(tmp_path, change, message):
 def test_a_truncated_model_is_refused(written):
     with pytest.raises(ValueError, match="not valid JSON"):
         psfit.load(written((STORED / "model-v1.json").read_text()[:200]))
+
+
+def test_a_stored_model_of_version_2_opens_whole():
+    model = psfit.load(STORED / "model-v2.json")
+    row = pd.DataFrame({"size": [1.0], "town": ["a"], "noise": [3.0]})
+    assert model.classes_.tolist() == ["high", "low", "mid"]
+    assert model.predict_proba(row)[0] == pytest.approx([0.03883889, 0.84735, 0.11381112])
+    assert (model.bounds, model.class_weight) == ((None, [0.2, None, 1.0]), {"low": 2.0})

@@ -113,6 +113,15 @@ def test_bad_blocks_give_one_error_on_every_rank():
         refused("names on some ranks", X=pd.DataFrame(own["X"]).add_prefix("x"))
         refused("rank 3: .* text columns", X=pd.DataFrame(own["X"]).astype(str))
         refused("only BiCADMM takes a Grid", solver="tracking")
+        frame = pd.DataFrame(X).add_prefix("x").iloc[rows, columns]
+        model, odd = estimator("squared", 4, comm=grid).fit(frame, own["y"]), grid.rank == 3
+        for pattern, scored in [
+            ("in its order", (frame.iloc[:, ::-1], own["y"])),
+            ("y differs", (frame, own["y"][:: 1 - 2 * odd])),
+            ("number of rows differs", (frame[int(odd) :], own["y"][int(odd) :])),
+        ]:
+            with pytest.raises(ValueError, match=pattern):
+                model.global_score(*scored)
         with pytest.raises(ValueError, match="comm must be"):
             psfit.read("data.csv", comm=grid)
 

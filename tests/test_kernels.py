@@ -117,6 +117,13 @@ def test_the_l0_proximal_step(module):
 
 
 @both
+@pytest.mark.parametrize("backwards", [False, True])
+def test_running_totals(module, backwards):
+    totals = module.running_totals(np.arange(1.0, 6)[:, None], np.array([0, 3, 3, 5]), backwards)
+    assert totals[:, 0].tolist() == ([6, 5, 3, 9, 5] if backwards else [1, 3, 6, 4, 9])
+
+
+@both
 def test_first_best(module):
     assert module.first_best(np.array([1.0, 3 - 1e-12, 3.0, 2.0]), 1e-9) == 1
     assert module.first_best(np.array([1.0, 3 - 1e-12, 3.0, 2.0]), 0.0) == 2
@@ -216,6 +223,7 @@ def test_group_gains_equal_refits(module, rng):
     gains = module.block_gains(blocks, q.r, q.floor, starts, np.zeros((0, 9)))
     assert_allclose(gains, [0, *(q.objective - q.least([0, 1, *g]) for g in groups[1:])])
     root = np.linalg.inv(np.linalg.cholesky(q.H[:2, :2]))
-    freed, lost = root @ q.A[:2], root @ q.b[:2]
+    freed, lost = module.group_exits(q.A, q.H, q.b, np.arange(2), np.array([0, 0, 2]))
+    assert_allclose(freed, root @ q.A[:2], atol=1e-12)
     instead = module.block_gains(blocks, q.r + lost @ freed, q.floor, starts, freed)
     assert_allclose(instead[1:], [-q.least(g) for g in groups[1:]])

@@ -21,6 +21,7 @@ def scenario(name, ranks, *arguments):
         ("communicators", 3),
         ("errors", 3),
         ("networks", 4),
+        ("every_model", 3),
     ],
 )
 def test_scenario(name, ranks):

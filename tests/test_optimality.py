@@ -12,8 +12,8 @@ from sklearn.preprocessing import StandardScaler
 from psfit import SparseClassifier, SparseRegressor
 from psfit.comm.base import Communicator
 from psfit.comm.team import Team
+from psfit.problems.first_pass import Form, build_problem
 from psfit.problems.losses import LOSSES
-from psfit.problems.problem import build_problem
 from psfit.problems.synthetic import planted
 from psfit.solvers import BiCADMM
 from psfit.solvers.search import screening, working_set
@@ -85,13 +85,13 @@ def test_the_sketch_keeps_every_column_that_would_help(monkeypatch, loss, seed):
     noisy = data.X[:, data.coef != 0] + 0.3 * np.random.default_rng(seed).normal(size=(3000, 20))
     comm, support = Communicator(), np.arange(20)
     task = build_problem(
-        np.hstack([noisy, data.X]), data.y, None, comm, loss=LOSSES[loss], k=20, l2=1e-4
+        np.hstack([noisy, data.X]), data.y, None, comm, Form(loss=LOSSES[loss]), k=20, l2=1e-4
     )
     oracle = Oracle(task, Team(comm, Shard(task.local).routines()))
     fit = oracle.refit(support, oracle.null)
     tableau = Tableau(QuadraticModel(oracle, task.sparsity.restrict(support), fit), support)
     exact, sketched = (
-        screening.Screen(oracle).by_moves(tableau, fit, thorough=x) for x in (True, False)
+        screening.Screen(oracle).by_moves(tableau, fit, 20, thorough=x) for x in (True, False)
     )
     assert (exact > 0).sum() >= 15
     assert_allclose(sketched[exact > 0], exact[exact > 0])

@@ -13,6 +13,7 @@ import psfit
 from benchmarks import gpu as benchmark
 from psfit.cli import main
 from psfit.solvers import BiCADMM
+from tests import models
 from tests.truth import assert_same_model, estimator, objective_on, problem
 
 FORMS = {
@@ -68,6 +69,35 @@ def test_a_working_set_with_screening_in_blocks(gpu, monkeypatch, loss, form):
     monkeypatch.setattr("psfit.solvers.search.screening._CHEAP_SCREEN", 0)
     X, y = problem(loss, n=1100, p=1000, k=16)
     on_both(loss, 16, FORMS[form](X * (np.abs(X) > 1.5 * (form == "csr"))), y)
+
+
+@pytest.mark.parametrize("kind", models.KINDS)
+@pytest.mark.parametrize("seed", [0, 7])
+def test_every_model(gpu, all_on_device, kind, seed):
+    data, options = models.case(kind, p=6, weighted=True), models.random_options(seed, 6)
+    data.X = sparse.csr_array(data.X) if seed else data.X
+    solver = "auto" if kind in models.SURVIVAL else BiCADMM(tol=0.05, perturb=False)
+    fits = [
+        data.fit(**options, solver=solver, device=name, effort="low") for name in ("cuda", "cpu")
+    ]
+    assert_same_model(*fits, 1e-6)
+
+
+@pytest.mark.parametrize("criterion", ["cv", "bic"])
+@pytest.mark.parametrize(
+    ("kind", "tuned"),
+    [
+        ("poisson", psfit.SparseRegressorCV),
+        ("softmax", psfit.SparseClassifierCV),
+        ("efron", psfit.SparseCoxCV),
+    ],
+)
+def test_choosing_k(gpu, kind, tuned, criterion):
+    data = models.case(kind, p=5)
+    here = tuned(ks=3, l2s=[0.01, 0.1], cv=2, criterion=criterion, effort="low", device="cpu")
+    here.set_params(**{"loss": kind} if kind == "poisson" else {}).fit(**data.rows(slice(None)))
+    there = clone(here).set_params(device="cuda").fit(**data.rows(slice(None)))
+    assert_allclose(there.validation_.scores, here.validation_.scores, rtol=1e-6)
 
 
 def test_without_room_for_copies(gpu, monkeypatch, loss):
@@ -154,7 +184,7 @@ def test_bad_data_is_named(gpu, form):
 
 
 def test_the_benchmark_runs(machine, capsys):
-    benchmark.main(["--rows", "2500", "--columns", "20"])
+    benchmark.main(["--rows", "1000", "--columns", "20"])
     printed = capsys.readouterr().out
     assert (printed.count("| sketch |"), printed.count("| 0.00% above |")) == (3, 5)
 

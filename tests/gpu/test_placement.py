@@ -8,7 +8,7 @@ from scipy import sparse
 
 from psfit import SparseRegressor, run_agents
 from psfit.kernels.cuda import library
-from psfit.kernels.cuda.gpu import open_gpu
+from psfit.kernels.cuda.gpu import gpu_at, open_gpu
 from psfit.problems import placement
 from tests.gpu.standin import modules
 from tests.launching import psfit, run
@@ -127,7 +127,7 @@ def test_memory_that_runs_out_later_is_explained(machine, monkeypatch, solver, a
 
 def test_a_fit_runs_where_its_data_is(machine):
     machine.gpus = 3
-    with open_gpu(2).current():
+    with gpu_at(2).current():
         there = open_gpu().put(X)
     model = fit(there)
     assert (model.result_.device, machine.current) == ("cuda:2", 0)

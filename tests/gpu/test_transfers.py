@@ -8,7 +8,7 @@ from sklearn.exceptions import ConvergenceWarning
 from psfit import kernels
 from psfit.comm.team import Team
 from psfit.kernels.cuda import sources
-from psfit.kernels.cuda.gpu import open_gpu
+from psfit.kernels.cuda.gpu import gpu_at, open_gpu
 from psfit.solvers import BiCADMM, TrackingAL
 from psfit.solvers.bicadmm.iteration import Iteration
 from psfit.solvers.search import descent
@@ -37,7 +37,7 @@ def test_the_stand_in_refuses_to_mix(machine):
             mix()
     with pytest.raises(Exception, match=r"Cannot determine Numba type|device array"):
         kernels.top_k(there, 1)
-    with open_gpu(1).current(), pytest.raises(AssertionError, match="current device"):
+    with gpu_at(1).current(), pytest.raises(AssertionError, match="current device"):
         there + 1
 
 

@@ -62,6 +62,7 @@ def every_way_of_summing():
         gpu._gpu.cache_clear()
         by_mpi.clear()
         assert fits(LOSSES if way == "nccl" and gpus > 1 else ["squared"]) == f"cuda:{index}"
+        assert MACHINE.contexts == {index}
         assert ("nccl" in MACHINE.launches, bool(by_mpi)) == (way == "nccl", way == "mpi")
         for loss in LOSSES:
             steps.clear()
@@ -91,6 +92,12 @@ def errors():
             patch.setattr("psfit.problems.dense.DenseDesign.gram", lambda *_: MACHINE.claim(10**12))
         with pytest.raises(MemoryError, match=r"rank 1: Out of memory.*120 x 12"):
             model.fit(X, y)
+    gpu_sums._started.clear()
+    MACHINE.nccl_works = False
+    assert model.fit(X, y).support_.sum() == 4
+    os.environ["PSFIT_GPU_SUMS"] = "nccl"
+    with pytest.raises(RuntimeError, match="NCCL_ERROR"):
+        model.fit(X, y)
     os.environ["PSFIT_GPU_SUMS"] = "host"
     MACHINE.reset(SIZE)
     model.fit(X, y)

@@ -21,6 +21,7 @@ from psfit.kernels import threads
 from psfit.problems.dense import DenseDesign
 from psfit.problems.synthetic import planted
 from psfit.solvers import BiCADMM, TrackingAL
+from tests import models
 from tests.test_design import peak_bytes
 from tests.truth import assert_same_model, estimator, problem
 
@@ -227,7 +228,6 @@ def errors():
     )
     refused(ValueError, "strings on some ranks", y=y.astype(str) if odd else y)
     refused(ValueError, "^y has only one class", y=0 * y)
-    refused(ValueError, "^Only binary", y=0 * y + RANK)
     refused(ValueError, "^X has 0 samples", X=X[:0], y=y[:0])
 
     def fail(*_):
@@ -281,6 +281,23 @@ def networks():
     for solver in ("tracking", "bicadmm"):
         with pytest.raises(ValueError, match="rank 2: the problem's gradient returned NaN"):
             psfit.solve(task, solver, comm=WORLD)
+
+
+def every_model():
+    for index, kind in enumerate(models.KINDS):
+        data = models.case(kind, n=90, seed=index, weighted=True)
+        options = models.random_options(index, 8) | {"effort": "low"}
+        rows = data.rows(uneven(90, empty=index % 4))
+        model = data.estimator(**options, comm=WORLD).fit(**rows)
+        assert_same_model(model, alone := data.fit(**options), 1e-6)
+        assert_identical_on_all_ranks(model)
+        assert_allclose(model.global_score(**rows), alone.score(**data.rows(slice(None))), 1e-5)
+
+    data = models.case("squared", n=90)
+    alone = psfit.SparseRegressorCV(l2s=[0, 0.1], effort="low").fit(data.X, data.y)
+    model = clone(alone).set_params(comm=WORLD).fit(**data.rows(uneven(90)))
+    assert_allclose(model.validation_.fold_scores, alone.validation_.fold_scores)
+    assert_same_model(model, alone)
 
 
 def grid():

@@ -22,8 +22,10 @@ class Machine:
         self.gpus, self.memory = gpus, memory
         #: What a process sees as GPU 0 is this one of the host's.
         self.first_gpu = 0
-        self.mpi_is_aware, self.has_nccl = False, True
+        self.mpi_is_aware, self.has_nccl, self.nccl_works = False, True, True
         self.uploads, self.downloads, self.launches = [], [], Counter()
+        #: The GPUs that were ever made current, each of which then holds memory for the process.
+        self.contexts = set()
         self.waits, self.busy = 0, False
         self._held, self.peak = {}, 0
         self._thread = threading.local()
@@ -36,6 +38,7 @@ class Machine:
     def current(self, index):
         assert 0 <= index < self.gpus, "invalid device ordinal"
         self._thread.current = index
+        self.contexts.add(index)
 
     @property
     def used(self):

@@ -10,7 +10,7 @@ from tests.gpu.standin.sparse import Sparse
 
 # NumPy functions whose counterparts in CuPy take device arrays only, and never wait.
 _ON_ARRAYS = {"abs", "ascontiguousarray", "clip", "concatenate", "cumsum", "diag", "log1p"}
-_ON_ARRAYS |= {"outer", "sqrt", "stack", "zeros_like"}
+_ON_ARRAYS |= {"exp", "log", "maximum", "minimum", "outer", "where", "sqrt", "stack", "zeros_like"}
 _CREATING = {"eye", "full", "ones", "zeros"}
 
 
@@ -19,6 +19,9 @@ class Device(Mirror):
 
     def __init__(self, index):
         self._index, self.pci_bus_id = index, f"0000:{MACHINE.first_gpu + index:02x}:00.0"
+
+    def use(self):
+        MACHINE.current = self._index
 
     def __enter__(self):
         self._before, MACHINE.current = MACHINE.current, self._index

@@ -29,6 +29,8 @@ class Communicator(Mirror):
 
     def _sum(self, source, target, count, kind, operation):
         assert (source, kind, operation) == (target, Nccl.NCCL_FLOAT64, Nccl.NCCL_SUM)
+        if not MACHINE.nccl_works:
+            raise RuntimeError("NCCL_ERROR_SYSTEM_ERROR")
         MACHINE.launches["nccl"] += 1
         array = np.ctypeslib.as_array((ctypes.c_double * count).from_address(target))
         if self._rank:
