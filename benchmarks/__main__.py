@@ -8,7 +8,7 @@ from importlib.metadata import version
 # One thread each. The libraries read these when they load, and child processes inherit them.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
-from benchmarks import networks, quality, resources, speed
+from benchmarks import models, networks, quality, resources, speed
 
 SECTIONS = {
     "speed": speed.against_peers,
@@ -20,6 +20,9 @@ SECTIONS = {
     "startup": resources.startup,
     "tracking": networks.against_published,
     "graphs": networks.by_graph,
+    "losses": models.other_losses,
+    "paths": models.paths,
+    "prediction": models.prediction,
     "large-k": speed.large_k,
 }
 

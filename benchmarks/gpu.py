@@ -5,14 +5,13 @@ import sys
 from functools import partial
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
 
 from benchmarks.measuring import ESTIMATORS, above, header, row, timed
 from psfit.kernels import threads
 from psfit.kernels.cuda.gpu import open_gpu
 from psfit.kernels.cuda.library import GpuUnavailableError
 from psfit.problems.dense import DenseDesign
-from psfit.problems.losses import sigmoid
 
 _BLOCK_ROWS = 8192
 
@@ -42,7 +41,7 @@ def target(X, k, loss):
     signal *= np.sqrt(5) / signal.std()
     if loss == "squared":
         return signal + rng.normal(size=len(signal))
-    return rng.random(len(signal)) < sigmoid(signal * np.pi / np.sqrt(3))
+    return rng.random(len(signal)) < special.expit(signal * np.pi / np.sqrt(3))
 
 
 def seconds_on(gpu, work):
@@ -122,6 +121,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, help="default: 1,000,000, or as many as fit")
     parser.add_argument("--columns", type=int, default=4000)
+    parser.add_argument("--find", action="store_true", help="only say what would be measured")
     options = parser.parse_args(arguments)
     try:
         gpu = open_gpu()
@@ -129,6 +129,8 @@ def main(arguments=None):
         sys.exit(f"nothing was measured: {error}")
     n = options.rows or min(1_000_000, gpu.memory()[0] // (4 * 4 * options.columns))
     print(f"{gpu.model()}, {len(threads.usable_cores())} cores, {n:,} x {options.columns:,}\n")
+    if options.find:
+        return
     X = correlated(n, options.columns)
     passes(gpu, X)
     fits(gpu, X)
