@@ -72,7 +72,7 @@ class LocalObjective:
 
     def in_intercepts(self, slopes: Floats) -> Floats:
         """The head of `gradient`."""
-        return slopes.sum(axis=-1).reshape(-1)[: self.n_intercepts]
+        return (slopes.sum()[None] if slopes.ndim == 1 else slopes.sum(axis=1))[: self.n_intercepts]
 
     def along_intercepts(self, curvature: Curvature) -> Iterator[Floats]:
         """For each intercept, how the rows' slopes change with it."""

@@ -286,7 +286,8 @@ def networks():
 def every_model():
     for index, kind in enumerate(models.KINDS):
         data = models.case(kind, n=90, seed=index, weighted=True)
-        options = models.random_options(index, 8) | {"effort": "low"}
+        options = models.random_options(index, 8) | {"effort": "low", "k": 2}
+        options["solver"] = BiCADMM(route="auto", perturb=False)  # ranks that share cores are slow
         rows = data.rows(uneven(90, empty=index % 4))
         model = data.estimator(**options, comm=WORLD).fit(**rows)
         assert_same_model(model, alone := data.fit(**options), 1e-6)

@@ -6,7 +6,7 @@ import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Floats, Mask
-from psfit.kernels.device import HOST, device_of
+from psfit.kernels.device import device_of
 from psfit.problems.curvature import Curvature, OutputCurvature, RowCurvature
 
 #: Exponentials are cut off here, where their squares are still finite.
@@ -80,13 +80,12 @@ class Loss:
 
     def terms(self, y: Floats, eta: Floats, weights: Floats) -> Terms:
         """For y and eta of shape (n,) or (outputs, n), on either device."""
-        device = device_of(eta)
-        place = device if self.runs_on_gpu else HOST
-        flat = (array if place is device else device.get(array) for array in (y, eta))
-        parts = self.derivatives(*(array.ravel() for array in flat))
         if eta.ndim == 1 and self.runs_on_gpu:
-            values, slopes, curvatures = parts
+            values, slopes, curvatures = self.derivatives(y, eta)
             return weights @ values, weights * slopes, RowCurvature(weights * curvatures)
+        device = device_of(eta)
+        flat = (array if self.runs_on_gpu else device.get(array) for array in (y, eta))
+        parts = self.derivatives(*(array.ravel() for array in flat))
         values, slopes, curvatures = (weights * device.put(self._like(eta, p)) for p in parts)
         kind = RowCurvature if eta.ndim == 1 else OutputCurvature
         return values.sum(), slopes, kind(curvatures)
