@@ -108,6 +108,7 @@ def _fit(args: Namespace, ready: Training, choice: Choice | None) -> tuple[Model
 
 def _print(model: Model, studies: dict[str, Any], n_ranks: int) -> None:
     summary = model_summary(model, n_ranks)
+    summary.facts.pop("warnings", None)  # they have gone to standard error
     if found := studies.get("validation"):
         way = found.criterion.upper()
         if found.fold_scores is not None:

@@ -110,4 +110,6 @@ class Problem(Outline):
             return None
         if loss.classifies:
             return "separate the classes"
-        return "single out the zero counts" if loss.separable else "put the events in order"
+        if loss.separable:
+            return "single out the zero counts"
+        return "single out censored rows or put the events in order"
