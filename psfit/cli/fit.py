@@ -14,7 +14,7 @@ from psfit.cli.terminal import note, show
 from psfit.comm.launch import mark_shared
 from psfit.estimators.folds import shuffled_folds
 from psfit.estimators.paths import largest_size
-from psfit.estimators.selection import Choice, choose
+from psfit.estimators.selection import FITS_IN_A_CHOICE, Choice, choose
 from psfit.estimators.stability import stability_of
 from psfit.estimators.training import Training
 from psfit.io.model_file import Model, write_model
@@ -27,7 +27,7 @@ def run(args: Namespace) -> int:
     comm = ranks()
     with comm.agreed():
         choice = _choice(args)
-    k, n_fits = (largest_size(choice.ks), 20) if choice else (args.k, 1)
+    k, n_fits = (largest_size(choice.ks), FITS_IN_A_CHOICE) if choice else (args.k, 1)
     with job(args, comm, k, n_fits + (args.stability or 0)) as (ready, dropped):
         model, studies = _fit(args, ready, choice)
     if comm.rank > 0:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from psfit.kernels.arrays import is_sparse
 from psfit.kernels.cuda.gpu import adopt
 from psfit.kernels.device import Device, device_of, is_on_gpu
 
@@ -20,7 +21,7 @@ def gpu_matrix(X: Any) -> tuple[Any, Device]:
         raise ValueError(f"X must have two dimensions, but has shape {X.shape}")
     if X.dtype.kind == "c":
         raise ValueError("Complex data not supported")
-    sparse = hasattr(X, "tocsc")
+    sparse = is_sparse(X)
     gpu = device_of(X.data if sparse else X)
     with gpu.current():
         if X.dtype not in (np.float32, np.float64):

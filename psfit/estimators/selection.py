@@ -24,6 +24,8 @@ from psfit.problems.problem import Problem
 from psfit.solvers.result import Compact
 from psfit.solvers.search.path import PathPlan
 
+#: About how many single fits a choice costs.
+FITS_IN_A_CHOICE = 20
 # Ridges from none to strong, for losses whose curvature is about 1 and for those of classes.
 _RIDGES = (0.0, 0.003, 0.03, 0.1, 0.3, 1.0)
 _CLASS_RIDGES = (1e-4, 1e-3, 0.01, 0.1)

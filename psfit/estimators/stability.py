@@ -62,4 +62,4 @@ def stability_of(ready: Training, k: int, l2: float, count: int, fraction: float
         if not fitted:
             raise ValueError("no subsample has rows of every class, or an event; raise fraction")
     names = [encoding.input_name(source) for source in range(encoding.n_inputs)]
-    return Stability(np.array(names, dtype=object), chosen / max(fitted, 1), int(k), fitted)
+    return Stability(np.array(names, dtype=object), chosen / fitted, int(k), fitted)

@@ -9,15 +9,12 @@ from psfit.estimators.cox import Survival
 from psfit.estimators.gpu_input import on_host
 from psfit.estimators.paths import largest_size
 from psfit.estimators.regressor import Regression
-from psfit.estimators.selection import Choice, choose
+from psfit.estimators.selection import FITS_IN_A_CHOICE, Choice, choose
 from psfit.estimators.settings import Settings
 from psfit.estimators.studies import Path
 from psfit.estimators.targets import Data
 from psfit.estimators.training import Resources, training
 from psfit.io.model_file import Model
-
-# About how many single fits a choice costs.
-_FITS = 20
 
 
 class Tuned(SparseLinearModel):
@@ -32,7 +29,7 @@ class Tuned(SparseLinearModel):
         return super()._arguments() | {"k": largest_size(self._choice().ks), "l2": 0.0}
 
     def _train(self, data: Data, settings: Settings, resources: Resources, groups: Any) -> Model:
-        with training(data, settings, resources, n_fits=_FITS) as ready:
+        with training(data, settings, resources, n_fits=FITS_IN_A_CHOICE) as ready:
             self.validation_, sizes, notes = choose(ready, self._choice(), on_host(groups))
         self.k_, self.l2_, self.path_ = self.validation_.k, self.validation_.l2, Path(sizes, self)
         self.best_estimator_ = self.path_.estimator(self.k_)

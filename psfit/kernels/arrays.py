@@ -19,3 +19,8 @@ DEPENDENT = 1e-11
 def lies_by_columns(X: NDArray[Any]) -> bool:
     """Whether a matrix's columns, and not its rows, are the runs in memory."""
     return abs(X.strides[0]) < abs(X.strides[1])
+
+
+def is_sparse(X: Any) -> bool:
+    """Whether a matrix is sparse, be it SciPy's or CuPy's."""
+    return hasattr(X, "tocsc")

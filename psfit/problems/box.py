@@ -9,6 +9,11 @@ from psfit.kernels.arrays import Floats, Mask
 from psfit.problems.factor import Cholesky, Solve, conjugate_gradients
 
 
+def with_free_intercepts(box: Floats, n_intercepts: int) -> Floats:
+    """The bounds on theta, shape (2, size), from those on its coefficients."""
+    return np.hstack([np.tile([[-np.inf], [np.inf]], n_intercepts), box])
+
+
 @dataclass(frozen=True, eq=False)
 class BoxSolver:
     """Minimises a quadratic model over a box, by an active-set method."""

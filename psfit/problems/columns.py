@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from psfit.comm.base import Communicator
-from psfit.kernels.arrays import Floats
+from psfit.kernels.arrays import Floats, is_sparse
 from psfit.problems.aggregative import AggregativeProblem
 from psfit.problems.checks import (
     non_finite_message,
@@ -54,7 +54,7 @@ class ColumnSplitProblem:
         require_choice("loss", self.loss, ("squared", "logistic"))
         require_number("l2", self.l2)
         require_flag("fit_intercept", self.fit_intercept)
-        X = self.X if hasattr(self.X, "tocsc") else np.asarray(self.X, dtype=np.float64)
+        X = self.X if is_sparse(self.X) else np.asarray(self.X, dtype=np.float64)
         y, loss = np.array(self.y, dtype=np.float64), LOSSES[self.loss]
         if X.ndim != 2 or y.shape != X.shape[:1]:
             raise ValueError(

@@ -8,7 +8,7 @@ import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.comm.grid import GridCommunicator
-from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.arrays import Floats, Indices, is_sparse
 from psfit.problems.checks import non_finite_message
 from psfit.problems.dense import DenseDesign
 from psfit.problems.design import Design
@@ -58,7 +58,7 @@ def build_problem(
     """
     with comm.agreed():
         weights = np.ones(X.shape[0]) if weights is None else weights
-        kind = SparseDesign if hasattr(X, "tocsc") else DenseDesign
+        kind = SparseDesign if is_sparse(X) else DenseDesign
         design: Design = kind.of(X, weights)
         if isinstance(comm, GridCommunicator):
             design = SplitDesign.of(design, comm.node)

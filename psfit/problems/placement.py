@@ -6,6 +6,7 @@ from typing import Any
 
 from psfit.comm.base import Communicator
 from psfit.comm.launch import is_shared, mark_shared
+from psfit.kernels.arrays import is_sparse
 from psfit.kernels.cuda.gpu import Gpu, open_gpu, tried_out
 from psfit.kernels.cuda.library import GpuUnavailableError
 from psfit.kernels.device import HOST, Device, device_of, is_on_gpu
@@ -74,7 +75,7 @@ def _choose(X: Any, comm: Communicator, *, required: bool, allowed: bool) -> Dev
     with comm.agreed():
         try:
             if allowed and is_on_gpu(X):
-                gpu = tried_out(device_of(X.data if _is_sparse(X) else X))
+                gpu = tried_out(device_of(X.data if is_sparse(X) else X))
             elif allowed:
                 gpu = open_gpu(index)
             free = gpu.memory()[0] if gpu else 0
@@ -94,17 +95,13 @@ def _choose(X: Any, comm: Communicator, *, required: bool, allowed: bool) -> Dev
     return gpu if gpu and sum(sharers) <= free else HOST
 
 
-def _is_sparse(X: Any) -> bool:
-    return hasattr(X, "tocsc")
-
-
 def _bytes_of(X: Any) -> int:
-    return X.data.nbytes + X.indices.nbytes if _is_sparse(X) else X.nbytes
+    return X.data.nbytes + X.indices.nbytes if is_sparse(X) else X.nbytes
 
 
 def _bytes_needed(X: Any) -> int:
     """The least device memory for a fit, beyond what X holds there already."""
-    stored = _SPARSE_ENTRY_BYTES * X.size if _is_sparse(X) else X.nbytes
+    stored = _SPARSE_ENTRY_BYTES * X.size if is_sparse(X) else X.nbytes
     return stored - _bytes_of(X) * is_on_gpu(X) + 8 * _ROW_VECTORS * X.shape[0] + _WORKSPACE
 
 

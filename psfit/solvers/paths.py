@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from psfit.comm.base import Communicator
 from psfit.problems.problem import Problem
-from psfit.solvers.bicadmm.solver import shares_a_path, solve_paths
+from psfit.solvers.bicadmm.solver import makes_swaps, solve_paths
 from psfit.solvers.driver import Driver, Solver
 from psfit.solvers.result import Compact
 from psfit.solvers.search.path import PathPlan
@@ -17,7 +17,7 @@ def paths_of(
 
     `problem` is for the largest size. A solver without swaps takes each size on its own.
     """
-    if shares_a_path(solver, problem):
+    if makes_swaps(solver, problem):
         return solve_paths(solver, problem, comm, driver, plan)
     paths = []
     for l2 in plan.l2s:

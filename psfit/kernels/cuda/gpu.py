@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from psfit.kernels.arrays import lies_by_columns
+from psfit.kernels.arrays import is_sparse, lies_by_columns
 from psfit.kernels.cuda import library
 from psfit.kernels.cuda.launchers import CudaKernels
 from psfit.kernels.cuda.library import GpuUnavailableError
@@ -156,7 +156,7 @@ def _try_out(gpu: Gpu) -> None:
 def adopt(data: Any) -> Any:
     """A user's array on a GPU as a CuPy array over the same memory; a sparse matrix as it is."""
     cupy = library.load("cupy")
-    if isinstance(data, cupy.ndarray) or hasattr(data, "tocsc"):
+    if isinstance(data, cupy.ndarray) or is_sparse(data):
         return data
     if not hasattr(data, "__dlpack_device__"):
         return cupy.asarray(data)

@@ -9,6 +9,7 @@ import numpy as np
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Floats, Indices
 from psfit.kernels.device import HOST, Device
+from psfit.problems.box import with_free_intercepts
 from psfit.problems.proximal import Proximal
 from psfit.problems.sparsity import Sparsity
 from psfit.solvers.driver import Driver
@@ -76,7 +77,7 @@ class Iteration:
         self._budget = sparsity.k - sparsity.n_forced
         self._box = self._cone = None
         if sparsity.box is not None:
-            box = np.hstack([np.tile([[-np.inf], [np.inf]], n_intercepts), sparsity.box])
+            box = with_free_intercepts(sparsity.box, n_intercepts)
             self._box, self._cone = (
                 device.put(box),
                 device.put(np.where(box, [[-np.inf], [np.inf]], 0)),

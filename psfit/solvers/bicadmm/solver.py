@@ -108,8 +108,8 @@ class BiCADMM:
         return Schedule(self.rho_c, self.rho_b, self.adapt, self.tol, self.max_iter, self.callback)
 
 
-def shares_a_path(solver: Any, problem: Problem) -> bool:
-    """Whether `solve_paths` applies."""
+def makes_swaps(solver: Any, problem: Problem) -> bool:
+    """Whether the solver is a `BiCADMM` that swaps on this problem, as `solve_paths` needs."""
     fits = problem.sparsity.widest_support <= LARGEST_FACTOR
     return isinstance(solver, BiCADMM) and solver.swaps and fits
 
@@ -143,7 +143,7 @@ class _Run:
                 found, method = oracle.refit(sparsity.ids[:size], oracle.null), "refit"
         else:
             search, method = self._first_search(oracle)
-            if "swaps" in method:
+            if makes_swaps(settings, problem):
                 search.refine(perturb=settings.perturb)
             found = search.fit
         return finish(oracle, driver, found, method, settings if self._exhausted else None)
@@ -170,7 +170,7 @@ class _Run:
     def _first_search(self, oracle: Oracle) -> tuple[SubsetSearch, str]:
         """The search after the ADMM and the working set, and the names of all its parts."""
         settings = self._settings
-        swaps = settings.swaps and self._problem.sparsity.widest_support <= LARGEST_FACTOR
+        swaps = makes_swaps(settings, self._problem)
         on_gram = settings.route == "auto" and swaps
         if not (on_gram or self._problem.local.loss.separable):
             raise ValueError(

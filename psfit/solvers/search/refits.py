@@ -9,7 +9,7 @@ import numpy as np
 from psfit.comm.team import Team
 from psfit.kernels.arrays import TIE, Floats, Indices
 from psfit.problems import newton
-from psfit.problems.box import BoxSolver
+from psfit.problems.box import BoxSolver, with_free_intercepts
 from psfit.problems.factor import LARGEST_FACTOR, Cholesky, Solve, conjugate_gradients, damped
 from psfit.problems.problem import Outline
 from psfit.solvers.search.shard import Point
@@ -201,8 +201,7 @@ class Refits:
     def _box(self, columns: Indices) -> Floats | None:
         if self._problem.bounds is None:
             return None
-        free = np.tile([[-np.inf], [np.inf]], self._lead)
-        return np.hstack([free, self._problem.bounds[:, columns]])
+        return with_free_intercepts(self._problem.bounds[:, columns], self._lead)
 
     def _within_bounds(self, columns: Indices, theta: Floats) -> Floats:
         box = self._box(columns)
