@@ -46,15 +46,15 @@ class Times(list):
         return f"{middle} {unit} ({f'{low}-{high}' if len(self) > 1 else 'once'})"
 
 
-def repeated(run, repeats=5, warm=True):
+def repeated(run, repeats=5, warm=True, clock=time.perf_counter):
     """The `Times` of `run`, after one untimed call if `warm`, and its result."""
     if warm:
         run()
     times = Times()
     for _ in range(repeats):
-        began = time.perf_counter()
+        began = clock()
         result = run()
-        times.append(time.perf_counter() - began)
+        times.append(clock() - began)
     return times, result
 
 

@@ -64,18 +64,18 @@ def keeping_memory(run):
     return kept
 
 
-def _serve(run, cap, closely, pipe, parents_end):
+def _serve(run, cap, closely, clock, pipe, parents_end):
     parents_end.close()
     os.dup2(2, 1)  # standard output goes into the docs
     signal.setitimer(signal.ITIMER_REAL, cap)  # by default, the alarm ends the process
-    times, answer = repeated(run, 1, warm=False)
+    times, answer = repeated(run, 1, warm=False, clock=clock)
     signal.setitimer(signal.ITIMER_REAL, 0)
     if closely or times[0] < _WARM_UP:
         times.clear()
     with suppress(EOFError):
         while True:
             while sum(times) < _TURN:
-                more, answer = repeated(run, 1, warm=False)
+                more, answer = repeated(run, 1, warm=False, clock=clock)
                 times += more
             pipe.send((times.median, answer))
             times.clear()
@@ -85,8 +85,8 @@ def _serve(run, cap, closely, pipe, parents_end):
 
 
 class _Runner:
-    def __init__(self, name, run, cap, closely):
-        self._name, self._run, self._closely, self._process = name, run, closely, None
+    def __init__(self, name, run, cap, closely, clock):
+        self._name, self._arguments, self._process = name, (run, cap, closely, clock), None
         self.outcome = Outcome(cap)
 
     def take_turn(self):
@@ -97,7 +97,7 @@ class _Runner:
             sys.stdout.flush()
             self._pipe, theirs = multiprocessing.Pipe()
             self._process = multiprocessing.get_context("fork").Process(
-                target=_serve, args=(self._run, self.outcome.cap, self._closely, theirs, self._pipe)
+                target=_serve, args=(*self._arguments, theirs, self._pipe)
             )
             self._process.start()
             theirs.close()
@@ -124,7 +124,7 @@ def _bare_passes(X):
     return {f"{BARE} {index}": read for index, read in enumerate(reads)}
 
 
-def race(ours, peers=None, *, X=None, cap=0.0, allowance=4.0, closely=()):
+def race(ours, peers=None, *, X=None, cap=0.0, allowance=4.0, closely=(), clock=time.perf_counter):
     """The `Outcome` of each function, by name, and of the fastest `BARE` pass if there is an X.
 
     A peer is stopped if its first call takes `cap` seconds. A method gets no more turns once they
@@ -133,10 +133,11 @@ def race(ours, peers=None, *, X=None, cap=0.0, allowance=4.0, closely=()):
     """
     passes, cap = {} if X is None else _bare_passes(X), sized(cap, min(cap, 2)) * PATIENCE
     runners = {
-        name: _Runner(name, run, 0.0, name in closely) for name, run in (passes | ours).items()
+        name: _Runner(name, run, 0.0, name in closely, clock)
+        for name, run in (passes | ours).items()
     }
     runners |= {
-        name: _Runner(name, run, cap, name in closely) for name, run in (peers or {}).items()
+        name: _Runner(name, run, cap, name in closely, clock) for name, run in (peers or {}).items()
     }
     with ExitStack() as stack:
         for runner in runners.values():

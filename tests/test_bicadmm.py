@@ -7,7 +7,7 @@ from sklearn.exceptions import ConvergenceWarning
 from psfit import SparseRegressor
 from psfit.comm.base import Communicator
 from psfit.problems import proximal
-from psfit.problems.first_pass import Form, build_problem
+from psfit.problems.first_pass import Specification, build_problem
 from psfit.problems.losses import LOSSES
 from psfit.problems.synthetic import planted
 from psfit.solvers import BiCADMM
@@ -39,7 +39,7 @@ def test_the_bare_iteration_ends_on_the_refit_of_its_support():
 def test_fixed_steps_settle_on_the_exact_proximal_point(monkeypatch, loss, widest_hessian, scale):
     monkeypatch.setattr(proximal, "_LARGEST_LOCAL_HESSIAN", widest_hessian)
     local = build_problem(
-        *problem(loss), None, Communicator(), Form(loss=LOSSES[loss]), k=4, l2=0
+        *problem(loss), None, Communicator(), Specification(loss=LOSSES[loss]), k=4, l2=0
     ).local
     ridge, centre = np.full(local.size, 0.01), scale * np.linspace(-1, 1, local.size)
     stepped = proximal.SteppedProximal(local, ridge)

@@ -15,11 +15,11 @@ from scipy import sparse
 from sklearn.base import clone
 
 import psfit
-from psfit.comm.team import Team
+from psfit.comm.coordinator import Coordinator
 from psfit.estimators.fingerprint import part_of_fingerprint
 from psfit.io.checkpoint_file import read_checkpoint, write_checkpoint
 from psfit.problems.synthetic import planted
-from psfit.solvers import BranchAndBound, DiPOA, journal
+from psfit.solvers import BranchAndBound, DiPOA, checkpoint
 from psfit.solvers.bounds.tree import Tree
 from tests.test_stored import STORED, stored_proof
 from tests.truth import problem
@@ -75,7 +75,7 @@ def path(tmp_path):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_stopped_fit_goes_on_to_the_same_answer_with_less_work(monkeypatch, path, name):
     model, X, y = RUNS[name]
-    sums = Counter(monkeypatch, Team, "sum")
+    sums = Counter(monkeypatch, Coordinator, "sum")
     expected, total = sums.of(lambda: clone(model).fit(X, y))
 
     def fit():
@@ -96,7 +96,7 @@ def test_a_stopped_fit_goes_on_to_the_same_answer_with_less_work(monkeypatch, pa
 @pytest.mark.parametrize("change", ["other requests", "other answers"])
 @pytest.mark.parametrize("name", ["logistic", "consensus"])
 def test_sums_that_no_longer_suit_the_search_are_made_afresh(monkeypatch, path, name, change):
-    (model, X, y), sums = RUNS[name], Counter(monkeypatch, Team, "sum")
+    (model, X, y), sums = RUNS[name], Counter(monkeypatch, Coordinator, "sum")
     X = X[:, :300]
     expected, total = sums.of(lambda: clone(model).fit(X, y))
     model = clone(model).set_params(checkpoint=path)
@@ -109,7 +109,7 @@ def test_sums_that_no_longer_suit_the_search_are_made_afresh(monkeypatch, path, 
             saved.entries[f"{key}0"] = saved.entries.pop(key)
         else:  # as from a version in which the same request means something else
             saved.entries[key] = np.full(3, np.nan)
-            monkeypatch.setattr(journal, "code_digest", lambda: "later")
+            monkeypatch.setattr(checkpoint, "code_digest", lambda: "later")
     write_checkpoint(saved, path)
     assert_allclose(model.fit(X, y).coef_, expected.coef_, rtol=1e-8)
 
@@ -117,7 +117,7 @@ def test_sums_that_no_longer_suit_the_search_are_made_afresh(monkeypatch, path, 
 @pytest.mark.parametrize("solver", ["auto", "exact"])
 def test_paths_and_subsamples_go_on(monkeypatch, path, solver):
     model = psfit.SparseRegressor(4, solver=solver, random_state=None, checkpoint=path)
-    sums = Counter(monkeypatch, Team, "sum")
+    sums = Counter(monkeypatch, Coordinator, "sum")
     studies = {
         "coefs": lambda: psfit.fit_path(
             model, *((WIDE.X, WIDE.y) if solver == "auto" else (SMALL.X, SMALL.y))
@@ -144,7 +144,7 @@ def on_ranks(n_ranks, model, X, y):
 
 @pytest.mark.parametrize("name", ["fit", "folds", "logistic"])
 def test_other_ranks_can_go_on(monkeypatch, path, name):
-    (model, X, y), sums = RUNS[name], Counter(monkeypatch, Team, "sum")
+    (model, X, y), sums = RUNS[name], Counter(monkeypatch, Coordinator, "sum")
     expected, total = sums.of(lambda: clone(model).fit(X, y))
     model = clone(model).set_params(checkpoint=path)
     sums.stop(lambda: model.fit(X, y), int(0.9 * total))

@@ -167,7 +167,7 @@ def test_a_failure_between_sums_over_risk_sets_reaches_everyone(calls, per_node)
             data.estimator(3, comm=grid).fit(**data.rows(rows) | {"X": data.X[rows, columns]})
 
     def flaky(sets, values, totals=psfit.problems.losses.cox.RiskSets.totals):
-        if sets._circle.rank == 3 and next(counts) == calls:
+        if sets._subgroup.rank == 3 and next(counts) == calls:
             raise ArithmeticError("out of the blue")
         return totals(sets, values)
 

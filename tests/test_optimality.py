@@ -6,25 +6,25 @@ from itertools import combinations
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from psfit.solvers.search.certificate import is_best_in_model
+from psfit.solvers.search.confirmed import ConfirmedDescent
+from psfit.solvers.search.model import QuadraticModel
 from scipy import sparse
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.preprocessing import StandardScaler
 
 from psfit import SparseClassifier, SparseRegressor
 from psfit.comm.base import Communicator
-from psfit.comm.team import Team
-from psfit.problems.first_pass import Form, build_problem
+from psfit.comm.coordinator import Coordinator
+from psfit.problems.first_pass import Specification, build_problem
 from psfit.problems.losses import LOSSES
 from psfit.problems.synthetic import planted
 from psfit.solvers import BiCADMM
 from psfit.solvers.driver import Driver
 from psfit.solvers.search import screening, working_set
-from psfit.solvers.search.certificate import is_best_in_model
-from psfit.solvers.search.confirmed import ConfirmedDescent
-from psfit.solvers.search.model import QuadraticModel
-from psfit.solvers.search.oracle import Oracle
-from psfit.solvers.search.shard import Shard
 from psfit.solvers.search.tableau import Tableau
+from psfit.solvers.sums.local import Shard
+from psfit.solvers.sums.row_sums import RowSums
 from tests.truth import assert_same_model, enumerated, estimator, objective_on, problem
 
 
@@ -91,13 +91,19 @@ def test_the_sketch_keeps_every_column_that_would_help(monkeypatch, loss, seed):
     noisy = data.X[:, data.coef != 0] + 0.3 * np.random.default_rng(seed).normal(size=(3000, 20))
     comm, support = Communicator(), np.arange(20)
     task = build_problem(
-        np.hstack([noisy, data.X]), data.y, None, comm, Form(loss=LOSSES[loss]), k=20, l2=1e-4
+        np.hstack([noisy, data.X]),
+        data.y,
+        None,
+        comm,
+        Specification(loss=LOSSES[loss]),
+        k=20,
+        l2=1e-4,
     )
-    oracle = Oracle(task, Team(comm, Shard(task.local).routines()))
-    fit = oracle.refit(support, oracle.null)
-    tableau = Tableau(QuadraticModel(oracle, task.sparsity.restrict(support), fit), support)
+    sums = RowSums(task, Coordinator(comm, Shard(task.local).routines()))
+    fit = sums.refit(support, sums.null)
+    tableau = Tableau(QuadraticModel(sums, task.sparsity.restrict(support), fit), support)
     exact, sketched = (
-        screening.Screen(oracle).by_moves(tableau, fit, 20, thorough=x) for x in (True, False)
+        screening.Screen(sums).by_moves(tableau, fit, 20, thorough=x) for x in (True, False)
     )
     assert (exact > 0).sum() >= 15
     assert_allclose(sketched[exact > 0], exact[exact > 0])
@@ -146,7 +152,7 @@ def test_standardize_equals_a_scaler_in_front(loss):
 
 
 def test_a_support_too_large_for_a_tableau_is_fitted_by_consensus(monkeypatch, loss):
-    for module in ("solvers.bicadmm.solver", "solvers.search.oracle"):
+    for module in ("solvers.bicadmm.solver", "solvers.search.sums"):
         monkeypatch.setattr(f"psfit.{module}.LARGEST_FACTOR", 3)
     monkeypatch.setattr("psfit.problems.proximal._LARGEST_LOCAL_HESSIAN", 3)
     X, y = problem(loss, n=2000, p=300, k=6, correlation=0.3)
@@ -177,9 +183,9 @@ def test_hard_real_cases_are_never_behind_a_peer(data_dir, dataset):
 
 
 def _search_on_all_columns(X, y, loss, k, forced=()):
-    comm, form = Communicator(), Form(loss=LOSSES[loss], forced=forced)
-    task = build_problem(X, y, None, comm, form, k=k, l2=1e-3)
-    return task, Oracle(task, Team(comm, Shard(task.local).routines()))
+    comm, spec = Communicator(), Specification(loss=LOSSES[loss], forced=forced)
+    task = build_problem(X, y, None, comm, spec, k=k, l2=1e-3)
+    return task, RowSums(task, Coordinator(comm, Shard(task.local).routines()))
 
 
 @pytest.mark.parametrize("forced", [(), (2,)])
@@ -187,8 +193,8 @@ def test_only_the_best_support_gets_a_certificate(forced):
     certified = 0
     for seed, snr in enumerate([0.3, 1, 3, 10, 30, 100] * 2):
         data = planted(80, 8, 3, snr=snr, correlation=0.4 + 0.4 * (seed > 5), seed=seed)
-        task, oracle = _search_on_all_columns(data.X, data.y, "squared", 3, forced)
-        model = QuadraticModel(oracle, task.sparsity, oracle.null)
+        task, sums = _search_on_all_columns(data.X, data.y, "squared", 3, forced)
+        model = QuadraticModel(sums, task.sparsity, sums.null)
         model.complete()
         supports = [s for s in combinations(range(8), 3) if not forced or s[0] == 0]
         tableaus = [Tableau(model, support) for support in supports]
@@ -201,9 +207,9 @@ def test_only_the_best_support_gets_a_certificate(forced):
 
 def test_a_trade_is_refitted_from_the_minimum_of_its_quadratic_model():
     data = planted(300, 10, 4, loss="logistic", seed=0)
-    task, oracle = _search_on_all_columns(data.X, data.y, "logistic", 4)
-    fit = oracle.refit(np.array([1, 3, 4, 8]), oracle.null)
-    descent = ConfirmedDescent(QuadraticModel(oracle, task.sparsity, fit), Driver())
+    task, sums = _search_on_all_columns(data.X, data.y, "logistic", 4)
+    fit = sums.refit(np.array([1, 3, 4, 8]), sums.null)
+    descent = ConfirmedDescent(QuadraticModel(sums, task.sparsity, fit), Driver())
     tableau = descent.start(fit.ids)
     start = descent._after_trade(tableau, 3, 6).point
     assert start.columns.tolist() == [1, 4, 6, 8]

@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.model_selection import KFold, StratifiedKFold
 
 import psfit
+from psfit.comm.coordinator import Coordinator
 from psfit.comm.levels import TwoLevels
 from psfit.comm.messages import packed
-from psfit.comm.team import Team
 from tests.truth import estimator, problem
 
 
@@ -80,15 +80,15 @@ def test_a_short_answer_rides_on_the_agreement_and_errors_still_reach_all(levels
 
         def rounds_for(shape):
             before = comm.traffic.rounds
-            assert_array_equal(team.sum("part", shape), np.full(shape, 10.0), strict=True)
+            assert_array_equal(coordinator.sum("part", shape), np.full(shape, 10.0), strict=True)
             return comm.traffic.rounds - before
 
-        team, shapes = Team(comm, {"part": part}), [0, (2, 3), (3, 2), 5000, 4, 5, 5]
-        rounds = team.lead(lambda: list(map(rounds_for, shapes)))
+        coordinator, shapes = Coordinator(comm, {"part": part}), [0, (2, 3), (3, 2), 5000, 4, 5, 5]
+        rounds = coordinator.run_on_root(lambda: list(map(rounds_for, shapes)))
         for shape in (5, 5000):
             with pytest.raises(ZeroDivisionError, match=r"^rank 3: unexpected"):
-                team.lead(lambda shape=shape: team.sum("part", shape, 3))
-        return [*rounds, team.lead(lambda: rounds_for(5))]
+                coordinator.run_on_root(lambda shape=shape: coordinator.sum("part", shape, 3))
+        return [*rounds, coordinator.run_on_root(lambda: rounds_for(5))]
 
     assert psfit.run_agents(4, agent) == [[2, 3, 2, 3, 2, 3, 2, 2]] * 4
 

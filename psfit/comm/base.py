@@ -50,17 +50,17 @@ class GpuSums(Protocol):
 
 
 class PeerFailedError(Exception):
-    """Another rank of a circle, the argument, has failed. Its error is the one reported."""
+    """Another rank of a subgroup, the argument, has failed. Its error is the one reported."""
 
 
-class Circle:
+class Subgroup:
     """Ranks that may exchange sums inside `Communicator.caught`.
 
-    Each exchange begins with a roll call, after that of any `inner` circle. A rank that has failed
+    Each exchange begins with a roll call, after that of any `inner` subgroup. A rank that has failed
     answers the next one from the end of its block, so that the others never wait for it.
     """
 
-    def __init__(self, comm: "Communicator", inner: "Circle | None" = None) -> None:
+    def __init__(self, comm: "Communicator", inner: "Subgroup | None" = None) -> None:
         self.comm, self.rank, self.size, self._inner = comm, comm.rank, comm.size, inner
 
     def anyone_failed(self, failed: bool) -> bool:
@@ -68,7 +68,7 @@ class Circle:
         return bool(self.comm.sum(np.array([float(failed)]))[0])
 
     def sum(self, array: Floats) -> Floats:
-        """The sum over the circle, on the array's device. May overwrite `array`."""
+        """The sum over the subgroup, on the array's device. May overwrite `array`."""
         if self.size == 1:
             return array
         part = self.comm.outgoing(array)
@@ -94,8 +94,8 @@ class Communicator:
     size = 1
     #: Without this, arrays on a GPU are summed through pinned host buffers.
     gpu_sums: GpuSums | None = None
-    #: The circles that this rank is in, innermost first.
-    circles: tuple[Circle, ...] = ()
+    #: The subgroups that this rank is in, innermost first.
+    subgroups: tuple[Subgroup, ...] = ()
     #: How many numbers of an `answer` can travel with the agreement on its errors.
     _room = 0
 
@@ -226,7 +226,7 @@ class Communicator:
     def caught(self) -> Iterator[list[Exception]]:
         """Put an error in the block into the list, for the caller to report in its next sum.
 
-        A lone process raises it. The block itself may communicate only through `circles`.
+        A lone process raises it. The block itself may communicate only through `subgroups`.
         """
         failures: list[Exception] = []
         try:
@@ -237,24 +237,24 @@ class Communicator:
             if self.size == 1:
                 raise
             failures.append(error)
-        unanswered = self.circles
+        unanswered = self.subgroups
         if failures and isinstance(failures[0], PeerFailedError):
             unanswered = unanswered[unanswered.index(failures[0].args[0]) + 1 :]
-        for circle in unanswered:
-            if circle.anyone_failed(bool(failures)) and not failures:
-                failures.append(PeerFailedError(circle))
+        for subgroup in unanswered:
+            if subgroup.anyone_failed(bool(failures)) and not failures:
+                failures.append(PeerFailedError(subgroup))
 
-    def circle(self) -> Circle:
-        """The circle of all ranks. Every rank must first ask for it at the same point."""
-        if not self.circles or self.circles[-1].comm is not self:
-            self.circles = (*self.circles, Circle(self, *self.circles))
-        return self.circles[-1]
+    def subgroup(self) -> Subgroup:
+        """The subgroup of all ranks. Every rank must first ask for it at the same point."""
+        if not self.subgroups or self.subgroups[-1].comm is not self:
+            self.subgroups = (*self.subgroups, Subgroup(self, *self.subgroups))
+        return self.subgroups[-1]
 
     @contextmanager
     def agreed(self) -> Iterator[None]:
         """Make an error in the block, on any rank, the same error on every rank.
 
-        The block itself may communicate only through `circles`.
+        The block itself may communicate only through `subgroups`.
         """
         with self.caught() as failures:
             yield

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from psfit.comm.base import Circle, Communicator
+from psfit.comm.base import Communicator, Subgroup
 from psfit.comm.levels import TwoLevels, leaders_of, split_by_node
 from psfit.comm.mpi import connect
 from psfit.kernels.arrays import Floats
@@ -83,8 +83,8 @@ class GridCommunicator(Communicator):
         for part in parts:
             part.traffic, part.clock = self.traffic, self.clock
         self.rank, self.size, self._n_nodes = world.rank, world.size, n_nodes
-        self.node, self._leads = Circle(node), node.rank == 0
-        self.circles = (self.node,)
+        self.node, self._leads = Subgroup(node), node.rank == 0
+        self.subgroups = (self.node,)
 
     @property
     def n_shards(self) -> int:

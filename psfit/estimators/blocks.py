@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from psfit.comm.base import Circle
+from psfit.comm.base import Subgroup
 from psfit.estimators.targets import has_names
 
 
 def joined_columns(
-    X: Any, names: list[str] | None, shared: dict[str, Any], node: Circle
+    X: Any, names: list[str] | None, shared: dict[str, Any], node: Subgroup
 ) -> tuple[int, list[str] | None]:
     """The number and names of the node's columns, once its ranks' `shared` arrays prove equal."""
     if has_names(X):
@@ -38,7 +38,7 @@ def joined_columns(
     return sum(widths), joined
 
 
-def own_columns(width: int, node: Circle) -> slice:
+def own_columns(width: int, node: Subgroup) -> slice:
     """This rank's range of the node's columns, given that it holds `width` of them."""
     first = sum(node.collect(width)[: node.rank])
     return slice(first, first + width)

@@ -1,4 +1,4 @@
-"""Keeping a run's journal in a file: opening it, writing it, and stopping on SIGTERM."""
+"""Keeping a run's checkpoint in a file: opening it, writing it, and stopping on SIGTERM."""
 
 import json
 import logging
@@ -15,8 +15,8 @@ from psfit.comm.launch import TerminatedError, is_shared, termination
 from psfit.io.atomic import remove_drafts, require_writable
 from psfit.io.checkpoint_file import Saved, read_checkpoint, write_checkpoint
 from psfit.problems.checks import require_flag, require_number
+from psfit.solvers.checkpoint import CheckpointState
 from psfit.solvers.driver import Driver
-from psfit.solvers.journal import Journal
 
 _log = logging.getLogger("psfit")
 
@@ -71,7 +71,7 @@ def checkpoint_of(given: Any) -> Checkpoint | None:
 def checkpointing(
     checkpoint: Checkpoint, identity: dict[str, Any], driver: Driver, comm: Communicator
 ) -> Iterator[None]:
-    """Give the driver a journal that is kept in the file. Collective."""
+    """Keep the driver's progress in the file. Collective."""
     fresh = Saved(json.loads(json.dumps(identity, default=repr)), driver.control.seed, False, {})
     saved, path, finished, written = fresh, checkpoint.path, False, True
 
@@ -96,14 +96,14 @@ def checkpointing(
 
     seed = comm.from_rank_0(resumed)
     driver.control = replace(driver.control, seed=seed)
-    driver.journal = journal = Journal(saved.entries, write, checkpoint.every)
-    saved = fresh  # so that the journal can free its entries
+    driver.checkpoint = state = CheckpointState(saved.entries, write, checkpoint.every)
+    saved = fresh  # so that the state can free its entries
     try:
-        with _on_sigterm(journal.save, at_once=comm.size == 1):
+        with _on_sigterm(state.save, at_once=comm.size == 1):
             yield
             finished = not driver.n_cuts
     except (TerminatedError, _Stopped) as error:
-        journal.save()
+        state.save()
         if comm.rank == 0:
             outcome = (
                 f"{path} holds the progress, to resume from" if written else "nothing new is saved"
@@ -113,9 +113,9 @@ def checkpointing(
             comm.broadcast(None)  # a launcher kills the job when its first rank leaves
         raise SystemExit(128 + signal.SIGTERM) from None
     except BaseException:
-        journal.save()
+        state.save()
         raise
-    journal.save()
+    state.save()
 
 
 def _matching(checkpoint: Checkpoint, fresh: Saved) -> Saved | None:

@@ -74,7 +74,7 @@ def candidates(
         if formed:
             ridge = np.append(np.zeros(local.n_intercepts), l2 * problem.ridge_shape[columns])
             df = _effective(total[1:].reshape(size, size), ridge)
-        df += q * (ready.form.fit_intercept and local.loss.quadratic)
+        df += q * (ready.spec.fit_intercept and local.loss.quadratic)
         loss, deviance = float(total[0]), 2 * n * float(total[0])
         if local.loss.has_dispersion:
             deviance = (

@@ -10,9 +10,9 @@ from psfit.estimators.paths import fit_paths, predictors, problem_for, used_colu
 from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.problem import Problem
-from psfit.solvers.journal import digest
+from psfit.solvers.checkpoint import digest
+from psfit.solvers.plan import PathPlan
 from psfit.solvers.result import Compact
-from psfit.solvers.search.path import PathPlan
 
 _NEEDS = "each needs a weight above zero in its test rows, and every class or an event in the rest"
 
@@ -31,7 +31,7 @@ def cross_validate(
             notes.append(f"{cause} ended the choice after {tried} of {len(splits)} folds.")
             break
         tried += 1
-        name = ready.driver.journal and f"fold {fingerprint(ready, train, test)} {digest(plan)}"
+        name = ready.driver.checkpoint and f"fold {fingerprint(ready, train, test)} {digest(plan)}"
         own, used = ready.driver.stage(name or "", comm, partial(_fold, ready, plan, train, test))
         if np.isfinite(own).any():
             scores.append(np.where(np.isfinite(own), own, np.nan).reshape(len(plan.l2s), -1))

@@ -12,7 +12,7 @@ from psfit.estimators.fingerprint import part_of_fingerprint
 from psfit.estimators.stored_settings import stored
 from psfit.kernels.arrays import Floats
 from psfit.solvers import FederatedGates, TrackingAL
-from psfit.solvers.journal import digest
+from psfit.solvers.checkpoint import digest
 
 if TYPE_CHECKING:
     from psfit.estimators.training import Training

@@ -11,10 +11,10 @@ from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.factor import LARGEST_FACTOR, Cholesky
 from psfit.problems.problem import Problem
-from psfit.solvers.journal import digest
+from psfit.solvers.checkpoint import digest
 from psfit.solvers.paths import paths_of
+from psfit.solvers.plan import PathPlan
 from psfit.solvers.result import Compact
-from psfit.solvers.search.path import PathPlan
 
 # Linear predictors held at once, over all ranks.
 _PREDICTED_ENTRIES = 1 << 22
@@ -45,7 +45,7 @@ def sizes_of(
     """A path's results as models."""
     template = ready.model(results[0].whole())
     spreads = 1 / np.where(problem.factor > 0, problem.factor, np.inf)
-    return Sizes(ks, l2, results, template, np.array(ready.form.forced, np.intp), spreads)
+    return Sizes(ks, l2, results, template, np.array(ready.spec.forced, np.intp), spreads)
 
 
 def path_of(ready: Training, ks: Any, l2: float) -> Sizes:
@@ -71,7 +71,7 @@ def predictors(
     device, q = problem.device, len(problem.level)
     step = max(1, _PREDICTED_ENTRIES // (problem.n_samples * q))
     columns = used_columns(results)
-    used = problem.features.select(columns, "focus" if step < len(results) else None)
+    used = problem.features.select(columns, "working set" if step < len(results) else None)
     for first in range(0, len(results), step):
         batch = results[first : first + step]
         coef, constants = np.zeros((len(columns), len(batch), q)), np.zeros((len(batch), q))

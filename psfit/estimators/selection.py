@@ -14,8 +14,8 @@ from psfit.estimators.training import Training
 from psfit.kernels.arrays import TIE, Floats, Indices
 from psfit.problems.checks import require_choice, require_flag, require_number
 from psfit.problems.problem import Problem
+from psfit.solvers.plan import PathPlan
 from psfit.solvers.result import Compact
-from psfit.solvers.search.path import PathPlan
 
 #: About how many single fits a choice costs.
 FITS_IN_A_CHOICE = 20
@@ -80,7 +80,7 @@ def choose(
     ready: Training, choice: Choice, groups: Any = None
 ) -> tuple[Validation, Sizes, list[str]]:
     """The scores, the path on all rows under the winning ridge, and any warnings. Collective."""
-    comm, quick = ready.comm, ready.form.loss.quadratic and ready.form.bounds is None
+    comm, quick = ready.comm, ready.spec.loss.quadratic and ready.spec.bounds is None
     asked = sizes_for(ready, choice.ks, thinned=not quick, in_sample=choice.name != "cv")
     ks = sorted({min(k, ready.n_groups) for k in asked})
     l2s = sorted({float(l2) for l2 in choice.ridges() or _default_ridges(ready)})
@@ -127,7 +127,7 @@ def choose(
 
 
 def _default_ridges(ready: Training) -> tuple[float, ...]:
-    loss, target = ready.form.loss, ready.target
+    loss, target = ready.spec.loss, ready.target
     if loss.classifies:
         return _CLASS_RIDGES
     if loss.name != "poisson":

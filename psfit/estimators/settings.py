@@ -11,12 +11,12 @@ from psfit.io.encoding import Encoding
 from psfit.io.names import require_columns
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.checks import require_choice, require_flag, require_integer, require_number
-from psfit.problems.first_pass import Form
+from psfit.problems.first_pass import Specification
 from psfit.problems.losses import LOSSES, Cox, Loss
 from psfit.problems.sparsity import group_numbers
 from psfit.solvers import BiCADMM, BranchAndBound, DiHOA, DiPOA, FederatedGates, TrackingAL
 from psfit.solvers.driver import Solver
-from psfit.solvers.search.perturbation import EFFORTS
+from psfit.solvers.search.constants import EFFORTS
 
 SOLVERS: dict[str, Solver] = {
     "auto": BiCADMM(route="auto"),
@@ -83,9 +83,9 @@ class Settings:
         require_choice("loss", self.loss, LOSSES)
         return Cox(self.ties) if self.loss == "cox" else LOSSES[self.loss]
 
-    def form(self, encoding: Encoding, loss: Loss) -> Form:
+    def spec(self, encoding: Encoding, loss: Loss) -> Specification:
         """The arguments in terms of the columns of the design matrix."""
-        return Form(
+        return Specification(
             loss=loss,
             fit_intercept=bool(self.fit_intercept),
             standardize=bool(self.standardize),

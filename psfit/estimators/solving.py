@@ -15,7 +15,7 @@ from psfit.problems.coupled import CoupledProblem
 from psfit.solvers import AggregativeAL, BiCADMM, DiHOA, DiPOA, HybridADMM, Result, TrackingAL
 from psfit.solvers.driver import Control, Driver
 from psfit.solvers.meter import Meter
-from psfit.solvers.search.perturbation import EFFORTS
+from psfit.solvers.search.constants import EFFORTS
 
 # The solvers that can take each kind of problem; the first is the default.
 _ABLE: dict[type, tuple[type, ...]] = {

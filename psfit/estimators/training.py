@@ -24,13 +24,13 @@ from psfit.kernels import threads
 from psfit.kernels.arrays import Floats, Mask
 from psfit.kernels.device import DEVICES, HOST, Device
 from psfit.problems.checks import require_choice, require_integer
-from psfit.problems.first_pass import Form, build_problem
+from psfit.problems.first_pass import Specification, build_problem
 from psfit.problems.losses.base import BuiltInLoss
 from psfit.problems.placement import gains_from_gpu, on_device, require_host_memory
 from psfit.problems.problem import Problem
 from psfit.solvers import FederatedGates
+from psfit.solvers.checkpoint import code_digest, digest
 from psfit.solvers.driver import Control, Driver
-from psfit.solvers.journal import code_digest, digest
 from psfit.solvers.meter import Meter
 from psfit.solvers.result import Result, Step
 
@@ -93,7 +93,7 @@ class Training:
             if isinstance(self.X, OnDisk):
                 self.X = replace(self.X, waited=partial(self.meter.add, "reading"))
         with comm.agreed():
-            self.form: Form = settings.form(self.encoding, self.target.loss)
+            self.spec: Specification = settings.spec(self.encoding, self.target.loss)
             n_outputs = len(self.target.y) if self.target.y.ndim > 1 else 1
             require_host_memory(self.X, min(int(settings.k), self.X.shape[1]), n_outputs)
         self.device: Device = HOST
@@ -106,11 +106,11 @@ class Training:
     @property
     def n_forced(self) -> int:
         """How many of them are in every model."""
-        return self.count_groups(np.array(self.form.forced, np.intp))
+        return self.count_groups(np.array(self.spec.forced, np.intp))
 
     def count_groups(self, columns: np.ndarray) -> int:
         """How many groups these columns of the design matrix are in."""
-        return len(columns if self.form.groups is None else np.unique(self.form.groups[columns]))
+        return len(columns if self.spec.groups is None else np.unique(self.spec.groups[columns]))
 
     def count_rows(self) -> int:
         """How many rows have a positive weight."""
@@ -144,11 +144,11 @@ class Training:
     def problem(self, k: int, l2: float, counts: Floats | None = None) -> Problem:
         """The problem on all rows, or on those with `counts`. The others have no effect at all."""
         with self.driver.phase("first pass"):
-            arguments = self.X, self.target.y, self.weights(counts), self.comm, self.form
+            arguments = self.X, self.target.y, self.weights(counts), self.comm, self.spec
             problem = build_problem(*arguments, k=int(k), l2=float(l2), offset=self.target.offset)
         # Rounding differs with the ranks, and a resumed search must make the very same requests.
         own = {name: getattr(problem, name) for name in _WITHOUT_FEATURES}
-        if self.driver.journal:
+        if self.driver.checkpoint:
             own = self.driver.stage(f"no features {code_digest()}", self.comm, lambda: own)
         return replace(problem, **own, clients=self.target.clients)
 
@@ -164,12 +164,12 @@ class Training:
 
     def chosen(self, used: np.ndarray) -> np.ndarray:
         """The columns in a model whose coefficients are nonzero on those `used`."""
-        return np.union1d(used, np.array(self.form.forced, np.intp))
+        return np.union1d(used, np.array(self.spec.forced, np.intp))
 
     def model(self, result: Result) -> Model:
         """The model of a result."""
         self.meter.stamp(result, self.driver.phases)
-        loss, data = self.form.loss, self._data
+        loss, data = self.spec.loss, self._data
         return Model(
             loss=loss.name if isinstance(loss, BuiltInLoss) else "custom",
             link=loss.link,
@@ -193,7 +193,7 @@ def training(
     del data
     share, k = comm.share_of_cores(), min(int(settings.k), ready.encoding.n_inputs)
     count = resources.n_threads or threads.default_count(share)
-    quadratic = ready.form.loss.quadratic
+    quadratic = ready.spec.loss.quadratic
     gains = gains_from_gpu(ready.X, k, quadratic=quadratic, threads=count, fits=n_fits)
     with ExitStack() as stack:
         stack.enter_context(threads.limit(count, long_products=k >= _LONG_PRODUCTS_K))

@@ -33,7 +33,7 @@ class Saved:
     seed: int
     #: Whether the run ended by itself, and not at a limit or by a signal.
     finished: bool
-    #: A `Journal`'s.
+    #: A `CheckpointState`'s.
     entries: dict[str, Any]
 
 

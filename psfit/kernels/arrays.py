@@ -16,6 +16,10 @@ TIE = 1e-9
 DEPENDENT = 1e-11
 # A dependent column's squared gradient is rounding error below this share of the null objective.
 NOISE = 1e-24
+# Exponentials are cut off here, where their squares are still finite.
+LARGEST_EXPONENT = 250.0
+# Beyond delta, Huber's curvature is zero. A little keeps Newton's steps finite.
+LEFT_CURVATURE = 1e-4
 # Products with this many vectors cost little more than reading the matrix.
 FEW_PRODUCTS = 4
 

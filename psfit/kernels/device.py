@@ -41,7 +41,7 @@ class Device:
 
     def spare_bytes(self, X: Any) -> int:
         """How much memory copies of the columns of a dense X may take."""
-        return max(X.nbytes * 3 // 14, 1 << 23)
+        return max(X.nbytes * 3 // 14, 1 << 24)
 
     def current(self) -> AbstractContextManager[Any]:
         """A block in which new arrays and kernels go to this device."""

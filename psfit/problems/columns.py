@@ -15,7 +15,7 @@ from psfit.problems.checks import (
     require_integer,
     require_number,
 )
-from psfit.problems.first_pass import Form, build_problem
+from psfit.problems.first_pass import Specification, build_problem
 from psfit.problems.losses import LOSSES
 from psfit.problems.problem import Problem
 
@@ -66,8 +66,8 @@ class ColumnSplitProblem:
             raise ValueError(non_finite_message("y", y[bad[0]], f"row {bad[0]}"))
         if loss.classifies and set(np.unique(y)) != {0, 1}:
             raise ValueError("y must hold both 0 and 1, and nothing else, for the logistic loss")
-        form = Form(loss=loss, fit_intercept=self.fit_intercept)
-        return build_problem(X, y, None, Communicator(), form, k=self.k, l2=self.l2)
+        spec = Specification(loss=loss, fit_intercept=self.fit_intercept)
+        return build_problem(X, y, None, Communicator(), spec, k=self.k, l2=self.l2)
 
     def aggregative(self, own: Problem, n_agents: int, with_intercept: bool) -> AggregativeProblem:
         """The same problem in aggregative form; x starts with the intercept on one agent."""

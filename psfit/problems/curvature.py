@@ -24,11 +24,11 @@ class Curvature(Protocol):
     def gram(self, design: Any, left: Any = None) -> Floats:
         """``left' W Z``, where `left` defaults to Z."""
 
-    def moments(self, design: Any, slopes: Floats, lead: int, *, rough: bool = False) -> Floats:
-        """The Hessian's rows for `lead` intercepts, its diagonal and the gradient, on Z's columns.
+    def shared(self) -> Any:
+        """One output's curvature that stands for all of them."""
 
-        A `rough` diagonal may be too large.
-        """
+    def by_output(self) -> list[Any]:
+        """Each output's own curvature."""
 
 
 @dataclass(eq=False, slots=True)
@@ -43,8 +43,15 @@ class RowCurvature:
     def gram(self, design: Design, left: Any = None) -> Floats:
         return design.gram(self.weights, left)
 
-    def moments(self, design: Design, slopes: Floats, lead: int, *, rough: bool = False) -> Floats:
-        return design.moments(self.weights, slopes)[1 - lead :]
+    def moments(self, design: Design, slopes: Floats) -> Floats:
+        """On Z's columns: the Hessian's row for an intercept, its diagonal, and the gradient."""
+        return design.moments(self.weights, slopes)
+
+    def shared(self) -> "RowCurvature":
+        return self
+
+    def by_output(self) -> list["RowCurvature"]:
+        return [self]
 
 
 @dataclass(eq=False)
@@ -76,31 +83,14 @@ class OutputCurvature:
                     product[:, a, :, b] = block
         return design.picked(other.picked(product.reshape(height * q, width * q).T).T)
 
-    def moments(
-        self, design: OutputsDesign, slopes: Floats, lead: int, *, rough: bool = False
-    ) -> Floats:
-        q, width = design.n_outputs, design.base.shape[1]
-        means, squares = self._sums(design)
-        sums = design.device.xp.empty((lead + 2, width, q))
-        sums[:lead] = means.reshape(q, q, width)[:lead].transpose(0, 2, 1)
-        sums[lead], sums[lead + 1] = squares[:: q + 1].T, design.base.transposed_times(slopes).T
-        return design.picked(sums.reshape(lead + 2, width * q))
+    def shared(self) -> RowCurvature:
+        """The mean eigenvalue of each row's matrix, of which softmax has one fewer."""
+        return RowCurvature(
+            self.diagonal.sum(axis=0) / (len(self.diagonal) - (self.root is not None))
+        )
 
-    def blocks(self, design: OutputsDesign) -> Floats:
-        """Each feature's block of the Hessian, flattened; shape (features, outputs^2)."""
-        return self._sums(design)[1].T
-
-    def _sums(self, design: OutputsDesign) -> Floats:
-        """For each pair of outputs, its entries' products with Z and with Z^2."""
-        q, xp = design.n_outputs, design.device.xp
-        if self._shares_products(design):
-            return self._matrices @ xp.stack([design.dense, design.dense**2])
-        sums = xp.zeros((2, q * q, design.base.shape[1]))
-        for pairs, sign, weights in self._parts(q):
-            part = sign * design.base.moments(weights, weights)[:2]
-            for a, b in pairs:
-                sums[:, a * q + b] = part
-        return sums
+    def by_output(self) -> list[RowCurvature]:
+        return [RowCurvature(weights) for weights in self.diagonal]
 
     def _shares_products(self, design: OutputsDesign) -> bool:
         n, width = design.base.shape

@@ -35,11 +35,12 @@ class Cholesky:
 
     def __call__(self, right: Floats) -> Floats:
         """A solution of ``matrix @ x = right`` that is zero outside `kept`."""
-        if not len(self.kept):
-            return np.zeros(self.size)
-        forward = blas.dtrsv(self._lower, right[self.kept], lower=True)
-        solution = np.zeros(self.size)
-        solution[self.kept] = blas.dtrsv(self._lower, forward, lower=True, trans=1)
+        solution = np.zeros(right.shape)
+        if len(self.kept) and right.ndim == 1:
+            forward = blas.dtrsv(self._lower, right[self.kept], lower=True)
+            solution[self.kept] = blas.dtrsv(self._lower, forward, lower=True, trans=1)
+        elif len(self.kept):
+            solution[self.kept] = lapack.dpotrs(self._lower, right[self.kept], lower=True)[0]
         return solution
 
     def root(self) -> Floats:

@@ -13,6 +13,7 @@ from psfit.problems.checks import non_finite_message
 from psfit.problems.dense import DenseDesign
 from psfit.problems.design import Design
 from psfit.problems.losses.base import Loss
+from psfit.problems.losses.classification import Logistic
 from psfit.problems.losses.regression import Huber, Squared
 from psfit.problems.null_model import best_intercepts, terms_without_features
 from psfit.problems.objective import LocalObjective
@@ -28,7 +29,7 @@ _CONSTANT = 8 * np.finfo(np.float64).eps
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Form:
+class Specification:
     """What decides a problem besides its rows, k and the ridge."""
 
     loss: Loss
@@ -46,7 +47,7 @@ def build_problem(
     y: Floats,
     weights: Floats | None,
     comm: Communicator,
-    form: Form,
+    spec: Specification,
     *,
     k: int,
     l2: float,
@@ -75,7 +76,7 @@ def build_problem(
             raise ValueError("sample_weight must have a finite sum, and not be all zero")
 
     local, level, null_theta = _without_features(
-        design, y, weights / total_weight, offset, form, comm
+        design, y, weights / total_weight, offset, spec, comm
     )
     loss, q, device = local.loss, len(level), design.device
     with comm.agreed(), np.errstate(over="ignore", invalid="ignore"):
@@ -87,9 +88,9 @@ def build_problem(
         if not np.isfinite(objective):
             raise ValueError("y has values too large to square in float64: rescale it")
         moments = device.get(design.moments(local.weights, first))
-        _require_finite(design, moments[1], form.names)
+        _require_finite(design, moments[1], spec.names)
 
-    centred = form.fit_intercept or not loss.separable
+    centred = spec.fit_intercept or not loss.separable
     centre, variance, gradient = _merge(design.centre, moments, share, slope, comm, centred)
     null_objective = comm.sum(np.array([objective]))[0]
     spread = np.sqrt(np.maximum(variance, 0))
@@ -108,20 +109,20 @@ def build_problem(
         local = replace(local, y=device.xp.zeros_like(local.y))
 
     with comm.agreed():
-        k = k if l2 else min(k, int(n_samples) + len(form.forced))
-        sparsity, bounds = _sparsity(form, k, factor, q)
-    ridge_shape = np.repeat(np.ones(len(factor)) if form.standardize else factor**2, q)
+        k = k if l2 else min(k, int(n_samples) + len(spec.forced))
+        sparsity, bounds = _sparsity(spec, k, factor, q)
+    ridge_shape = np.repeat(np.ones(len(factor)) if spec.standardize else factor**2, q)
     return Problem(
         local=local,
         features=design,
         sparsity=sparsity,
         bounds=bounds,
-        user_bounds=form.bounds,
-        # With bounds, a quadratic model no longer gives the best fit on a support.
-        quadratic=loss.quadratic and bounds is None,
-        gradual=loss.gradual,
+        user_bounds=spec.bounds,
+        quadratic=loss.quadratic,
+        self_concordant=loss.self_concordant,
         smoothing=loss.smoothing,
-        overhead=3 if q > 1 or not loss.separable else 1,
+        n_outputs=q,
+        softmax=q > 1 and isinstance(loss, Logistic),
         least_objective=loss.least,
         ridge=l2 * ridge_shape,
         ridge_shape=ridge_shape,
@@ -142,20 +143,20 @@ def _without_features(
     y: Floats,
     weights: Floats,
     offset: Floats | None,
-    form: Form,
+    spec: Specification,
     comm: Communicator,
 ) -> tuple[LocalObjective, Floats, Floats]:
     """The local objective, what was subtracted from each output, and the best intercepts."""
-    put, loss = design.device.put, form.loss
+    put, loss = design.device.put, spec.loss
     if offset is not None and isinstance(loss, Squared | Huber):
         y, offset = y - offset, None
     loss = loss.prepared(y, weights, comm)
     with np.errstate(over="ignore", invalid="ignore"):
         mean = comm.sum(np.atleast_1d(y @ weights))
     level, intercepts = np.zeros(len(mean)), np.zeros(0)
-    if form.fit_intercept and loss.quadratic:
+    if spec.fit_intercept and loss.quadratic:
         level = mean
-    elif form.fit_intercept:
+    elif spec.fit_intercept:
         intercepts = loss.first_intercepts(mean)
         if offset is not None:
             intercepts = intercepts - comm.sum(np.array([offset @ weights]))
@@ -166,16 +167,18 @@ def _without_features(
     return local, level, best_intercepts(local, intercepts, comm) if len(intercepts) else intercepts
 
 
-def _sparsity(form: Form, k: int, factor: Floats, q: int) -> tuple[Sparsity, Floats | None]:
+def _sparsity(
+    spec: Specification, k: int, factor: Floats, q: int
+) -> tuple[Sparsity, Floats | None]:
     """The set over the coefficients of unit-variance columns, and their bounds by column."""
     usable = factor > 0
-    if form.bounds is not None:
-        usable &= form.bounds.any(axis=0)
-    sparsity = Sparsity.build(k, usable, form.groups, form.forced)
+    if spec.bounds is not None:
+        usable &= spec.bounds.any(axis=0)
+    sparsity = Sparsity.build(k, usable, spec.groups, spec.forced)
     sparsity = sparsity if q == 1 else sparsity.with_outputs(q)
-    if form.bounds is None:
+    if spec.bounds is None:
         return sparsity, None
-    bounds = np.repeat(form.bounds / np.where(usable, factor, 1.0), q, axis=1)
+    bounds = np.repeat(spec.bounds / np.where(usable, factor, 1.0), q, axis=1)
     return replace(sparsity, box=bounds[:, sparsity.columns]), bounds
 
 

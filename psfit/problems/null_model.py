@@ -3,7 +3,7 @@
 import numpy as np
 
 from psfit.comm.base import Communicator
-from psfit.comm.team import Team
+from psfit.comm.coordinator import Coordinator
 from psfit.kernels.arrays import Floats
 from psfit.problems import newton
 from psfit.problems.factor import Solve, damped_cholesky
@@ -27,7 +27,7 @@ def best_intercepts(local: LocalObjective, guess: Floats, comm: Communicator) ->
         return local.device.xp.concatenate([value[None], *rows])
 
     def evaluate(intercepts: Floats, _: bool) -> tuple[float, Floats, Solve | None]:
-        total = team.sum("sums", intercepts)
+        total = coordinator.sum("sums", intercepts)
         gradient, hessian = total[1 : 1 + lead], total[1 + lead :].reshape(lead, lead)
         if intercepts is guess and not (np.isfinite(total).all() and hessian.trace() >= 0):
             raise ValueError(
@@ -36,5 +36,7 @@ def best_intercepts(local: LocalObjective, guess: Floats, comm: Communicator) ->
             )
         return float(total[0]), gradient, damped_cholesky(hessian, gradient, intercepts)
 
-    team = Team(comm, {"sums": sums})
-    return team.lead(lambda: newton.minimise(evaluate, guess, relative=1e-20, absolute=1e-28).point)
+    coordinator = Coordinator(comm, {"sums": sums})
+    return coordinator.run_on_root(
+        lambda: newton.minimise(evaluate, guess, relative=1e-20, absolute=1e-28).point
+    )

@@ -36,6 +36,31 @@ class LocalObjective:
         """The objective with every other coefficient held at zero; see `Design.select`."""
         return replace(self, design=self.design.select(columns, keep_as))
 
+    @property
+    def features(self) -> Any:
+        """The `Design`, with one column for each feature whatever the outputs."""
+        return self.design if self.y.ndim == 1 else self.design.base
+
+    def one_output(self) -> "LocalObjective":
+        """The first output's objective, whose `hessian` serves for any output's curvature."""
+        if self.y.ndim == 1:
+            return self
+        return replace(
+            self, design=self.features, y=self.y[0], n_intercepts=min(self.n_intercepts, 1)
+        )
+
+    def gradient_by_output(self, slopes: Floats) -> Floats:
+        """`gradient` as (outputs, intercept and features), with an intercept for every output."""
+        if slopes.ndim == 1:
+            return self.gradient(slopes)[None]
+        lead, width = min(self.n_intercepts, 1), self.features.shape[1]
+        gradient = self.device.xp.empty((len(slopes), lead + width))
+        if lead:
+            gradient[:, 0] = slopes.sum(axis=1)
+        if width:
+            gradient[:, lead:] = self.features.transposed_times(slopes)
+        return gradient
+
     def of_rows(self, rows: Indices) -> "LocalObjective":
         """The terms of some rows, for a design that holds them whole and in memory."""
         own = self.device.put(rows)

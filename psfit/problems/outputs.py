@@ -45,10 +45,11 @@ class OutputsDesign:
         """See `Design.select`."""
         q = self.n_outputs
         features, outputs = np.divmod(columns if self.columns is None else self.columns[columns], q)
+        if np.array_equal(q * features + outputs, (q * features[::q, None] + np.arange(q)).ravel()):
+            return OutputsDesign(self.base.select(features[::q], keep_as), q)
         distinct, places = np.unique(features, return_inverse=True)
         columns = places * q + outputs
-        whole = np.array_equal(columns, np.arange(len(distinct) * q))
-        return OutputsDesign(self.base.select(distinct, keep_as), q, None if whole else columns)
+        return OutputsDesign(self.base.select(distinct, keep_as), q, columns)
 
     def of_rows(self, rows: Any) -> "OutputsDesign":
         """See `LocalObjective.of_rows`."""

@@ -1,6 +1,7 @@
 """A best-subset problem on sharded rows."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -12,14 +13,14 @@ from psfit.problems.sparsity import Sparsity
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Outline:
+class ProblemSummary:
     """What every rank knows of the problem: minimise the sum of the ranks' objectives plus
     ``b' diag(ridge) b / 2``, with b in `sparsity`.
     """
 
     sparsity: Sparsity
     ridge: Floats
-    #: Whether the objective is quadratic, with a unit diagonal, and a value it cannot go below.
+    #: Whether the loss is quadratic, with a unit diagonal, and a value it cannot go below.
     quadratic: bool
     least_objective: float
     #: Theta, objective and gradient (in the coefficients) of the model without features.
@@ -31,13 +32,23 @@ class Outline:
     entries: int
     #: `sparsity.box` by column number, shape (2, columns).
     bounds: Floats | None = None
-    #: Whether the curvature changes gradually, and the width over which a kink is rounded.
-    gradual: bool = True
+    #: As for a `Loss`.
+    self_concordant: bool = True
     smoothing: float = 0.0
-    #: How many times as long as usual it takes to evaluate the loss.
-    overhead: int = 1
+    #: Each feature has a column for each output. Softmax couples them.
+    n_outputs: int = 1
+    softmax: bool = False
     #: Where this rank's arrays are; the one field that may differ between ranks.
     device: Device = HOST
+
+    @cached_property
+    def by_feature(self) -> Sparsity:
+        """`sparsity` with one column for each feature, whatever the outputs."""
+        q, own = self.n_outputs, self.sparsity
+        if q == 1:
+            return own
+        box = None if own.box is None else own.box[:, ::q]
+        return replace(own, columns=own.columns[::q] // q, starts=own.starts // q, box=box)
 
     def ridge_in_theta(self, columns: Indices) -> Floats:
         """The ridge on the intercepts that are variables, which is zero, and on these columns."""
@@ -72,7 +83,7 @@ class Outline:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Problem(Outline):
+class Problem(ProblemSummary):
     """A loss on sharded rows.
 
     Solvers always see unit-variance columns; ``standardize=False`` changes only `ridge`. Every

@@ -38,7 +38,10 @@ def proximal_of(
 
 
 class QuadraticProximal:
-    """For ``f(x) = x'Gx/2 - c'x``: one factorisation for each value of rho."""
+    """For ``f(x) = x'Gx/2 - c'x``: one factorisation for each value of rho.
+
+    If c is longer than G, x is (features, outputs), flattened, and the outputs share G.
+    """
 
     def __init__(self, hessian: Floats, linear: Floats) -> None:
         self._hessian, self._linear = hessian, linear
@@ -47,7 +50,10 @@ class QuadraticProximal:
     def __call__(self, centre: Floats, rho: float) -> Floats:
         if rho != self._rho:
             self._rho, self._solve = rho, shifted_solver(self._hessian, rho)
-        return self._solve(self._linear + rho * centre)
+        right = self._linear + rho * centre
+        if len(right) == len(self._hessian):
+            return self._solve(right)
+        return self._solve(right.reshape(len(self._hessian), -1)).ravel()
 
 
 class NewtonProximal:

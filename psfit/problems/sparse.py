@@ -74,6 +74,10 @@ class SparseDesign:
         """The rows of Z at these positions, which are on the device."""
         return replace(self, X=self._by_rows[rows].tocsc())
 
+    def array(self) -> Floats:
+        """Z itself, for a design that is small and on the host."""
+        return (self.X.toarray() - self._shift) * self._factor
+
     def times(self, coef: Floats) -> Floats:
         if coef.ndim == 2:
             return self.device.xp.stack([self.times(vector) for vector in coef.T], axis=1)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from psfit.comm.base import Circle
+from psfit.comm.base import Subgroup
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.design import Design
 
@@ -25,12 +25,12 @@ class SplitDesign:
     own: Design
     #: The positions of `own`'s columns among all those in view.
     places: Indices
-    node: Circle
+    node: Subgroup
     centre: Floats
     entries: int
 
     @classmethod
-    def of(cls, own: Design, node: Circle) -> "SplitDesign":
+    def of(cls, own: Design, node: Subgroup) -> "SplitDesign":
         """The ranks' blocks side by side."""
         centres, entries = zip(*node.collect((own.centre, own.entries)), strict=True)
         places = sum(map(len, centres[: node.rank])) + np.arange(own.shape[1])

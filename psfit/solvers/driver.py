@@ -12,9 +12,9 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from psfit.comm.base import Communicator
-from psfit.comm.team import Team
+from psfit.comm.coordinator import Coordinator
 from psfit.kernels.arrays import Floats
-from psfit.solvers.journal import Journal, RememberingTeam
+from psfit.solvers.checkpoint import CheckpointingCoordinator, CheckpointState
 from psfit.solvers.result import Compact, Result, Status, Step
 
 T = TypeVar("T")
@@ -46,8 +46,8 @@ class Driver:
         #: How often a limit has been found to be reached.
         self.n_cuts = 0
         #: On every rank, if there is a checkpoint.
-        self.journal: Journal | None = None
-        self._deadline = np.inf
+        self.checkpoint: CheckpointState | None = None
+        self._deadline = self._expired_at = np.inf
         self._began = self._switched = time.perf_counter()
         self._phase = ""
 
@@ -60,6 +60,14 @@ class Driver:
         self.timed_out = self.timed_out or self.interrupted or self.seconds_left() < 0
         self.n_cuts += self.timed_out
         return self.timed_out
+
+    def overtime(self) -> float:
+        """Seconds since the time limit was first found to have passed; negative until then."""
+        if not self.expired():
+            self._expired_at = np.inf
+            return -1.0
+        self._expired_at = min(self._expired_at, self.elapsed())
+        return self.elapsed() - self._expired_at
 
     def seconds_left(self) -> float:
         """By this rank's clock; infinite without a limit."""
@@ -119,39 +127,41 @@ class Driver:
             self.history.append(step)
         if self.control.progress:
             self.control.progress(step)
-        if self.journal:
-            self.journal.tick()
+        if self.checkpoint:
+            self.checkpoint.tick()
 
     def stage(self, name: str, comm: Communicator, compute: Callable[[], T]) -> T:
         """What `compute` returns, unless an earlier run has finished this stage. Collective.
 
         The name must settle the value, given the data, the settings and any outer stages.
         """
-        if not (journal := self.journal):
+        if not (checkpoint := self.checkpoint):
             return compute()
-        if (known := comm.broadcast(journal.recall(name))) is not None:
+        if (known := comm.broadcast(checkpoint.recall(name))) is not None:
             return known[0]
         cuts = self.n_cuts
-        with journal.within(name):
+        with checkpoint.within(name):
             value = compute()
         if comm.rank == 0 and cuts == self.n_cuts and not self.timed_out:
-            journal.finish(name, [copy.deepcopy(value)])
+            checkpoint.finish(name, [copy.deepcopy(value)])
         return value
 
     def solved(
         self, name: str, solver: "Solver", problem: Callable[[], Any], comm: Communicator
     ) -> Result:
         """A solver's result, as a `stage`. The problem is built only if it is needed."""
-        if not self.journal:
+        if not self.checkpoint:
             return solver.solve(problem(), comm, self)
         compact = self.stage(name, comm, lambda: Compact.of(solver.solve(problem(), comm, self)))
         return replace(compact.whole(), history=self.history)
 
-    def team(self, comm: Communicator, routines: Mapping[str, Callable[..., Any]]) -> Team:
-        """A team whose answers go into the checkpoint. They must depend on its requests alone."""
-        if not self.journal:
-            return Team(comm, routines)
-        return RememberingTeam(comm, routines, self.journal, lambda: self.timed_out)
+    def coordinator(
+        self, comm: Communicator, routines: Mapping[str, Callable[..., Any]]
+    ) -> Coordinator:
+        """A coordinator whose answers go into the checkpoint. They must depend on its requests alone."""
+        if not self.checkpoint:
+            return Coordinator(comm, routines)
+        return CheckpointingCoordinator(comm, routines, self.checkpoint, lambda: self.timed_out)
 
     def result(self, coef: Floats, objective: float, method: str, exhausted: Any) -> Result:
         """The result of this run. `exhausted` is the solver, if it ran out of iterations."""

@@ -7,8 +7,8 @@ from psfit.comm.base import Communicator
 from psfit.problems.problem import Problem
 from psfit.solvers.bicadmm.solver import makes_swaps, solve_paths
 from psfit.solvers.driver import Driver, Solver
+from psfit.solvers.plan import PathPlan
 from psfit.solvers.result import Compact
-from psfit.solvers.search.path import PathPlan
 
 
 def paths_of(

@@ -8,7 +8,7 @@ import numpy as np
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Indices
 from psfit.problems.checks import require_flag, require_integer, require_number
-from psfit.problems.problem import Outline
+from psfit.problems.problem import ProblemSummary
 from psfit.solvers.bicadmm.solver import BiCADMM
 from psfit.solvers.driver import Driver
 from psfit.solvers.result import DEFAULT_GAP, Result, Status
@@ -43,7 +43,7 @@ class Proving:
         return driver.solved("local search", BiCADMM(route="auto"), lambda: problem, comm)
 
 
-def first_groups(problem: Outline, searched: Result | None, driver: Driver) -> Indices:
+def first_groups(problem: ProblemSummary, searched: Result | None, driver: Driver) -> Indices:
     """The groups of the local search's model, or else of a warm start, or else the forced ones."""
     found = searched is not None and searched.status != Status.INFEASIBLE
     return problem.support_of(searched.coef if searched and found else driver.control.start)

@@ -6,7 +6,7 @@ from scipy import linalg, sparse
 from sklearn.exceptions import ConvergenceWarning
 
 from psfit import kernels
-from psfit.comm.team import Team
+from psfit.comm.coordinator import Coordinator
 from psfit.kernels.cuda import sources
 from psfit.kernels.cuda.gpu import gpu_at, open_gpu
 from psfit.solvers import BiCADMM, TrackingAL
@@ -118,7 +118,7 @@ def test_one_wait_in_a_tracking_step(machine, monkeypatch, loss, form):
 
 
 def test_one_wait_in_a_newton_step_or_any_other_request(machine, monkeypatch, loss):
-    counts = waits_in(monkeypatch, machine, Team, "sum")
+    counts = waits_in(monkeypatch, machine, Coordinator, "sum")
     estimator(loss, 6, device="cuda", effort="low").fit(*problem(loss, n=1100, p=1000, k=6))
     assert max(counts) == 1
 

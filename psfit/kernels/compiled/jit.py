@@ -5,24 +5,25 @@ from itertools import product
 from typing import Any, TypeVar
 
 import numba
-from llvmlite import ir  # type: ignore[import-untyped]
+from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from psfit.kernels.compiled.cache import KernelCache
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Sums may be reordered so that they vectorise, but NaN and infinity keep their meaning.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 _LINE_BITS = 512
 
 
 def jit(function: F) -> F:
-    """Compile on first call, and cache on disk if any cache folder can be written."""
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:
-        return numba.njit(**_OPTIONS)(function)
+    """Compile on first call, and keep the result on disk."""
+    dispatcher = numba.njit(no_cfunc_wrapper=True, **OPTIONS)(function)
+    dispatcher._cache = KernelCache(function)
+    return dispatcher
 
 
 def read_only(X: NDArray[Any]) -> NDArray[Any]:

@@ -5,12 +5,9 @@ from typing import Any, Self
 import numpy as np
 
 from psfit.comm.base import Communicator
-from psfit.kernels.arrays import Floats, Mask
+from psfit.kernels.arrays import LARGEST_EXPONENT, Floats, Mask
 from psfit.kernels.device import device_of
 from psfit.problems.curvature import Curvature, OutputCurvature, RowCurvature
-
-#: Exponentials are cut off here, where their squares are still finite.
-LARGEST_EXPONENT = 250.0
 
 #: The weighted sum of a rank's losses, without dimensions; its gradient in eta; and its Hessian.
 Terms = tuple[Floats, Floats, Curvature]
@@ -38,9 +35,10 @@ class Loss:
     least = -np.inf
     #: Whether the curvature is 1 everywhere, so that one Gram matrix serves the whole fit.
     quadratic = False
-    #: Whether the curvature changes gradually, so that a quadratic model can rule a move out.
-    gradual = False
-    #: A bound on the curvature, for a loss that is not gradual.
+    #: Whether the curvature changes by a bounded factor as eta moves by one (Bach, 2010). A
+    #: quadratic model can then rule a move out.
+    self_concordant = False
+    #: A bound on the curvature, for a loss that is not self_concordant.
     most_curvature: float | None = None
     #: Above zero if `derivatives` rounds off a kink over this width; see `smoothed`.
     smoothing = 0.0
@@ -110,7 +108,7 @@ class BuiltInLoss(Loss):
     """Never negative, and written for either device."""
 
     least = 0.0
-    gradual = True
+    self_concordant = True
     runs_on_gpu = True
 
 

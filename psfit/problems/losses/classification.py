@@ -60,7 +60,7 @@ class SquaredHinge(BuiltInLoss):
     """``max(0, 1 - s eta)^2``, where s is 1 for the class and -1 for the rest."""
 
     name = "squared_hinge"
-    classifies, gradual, most_curvature = True, False, 2.0
+    classifies, self_concordant, most_curvature = True, False, 2.0
 
     def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
         sign = 2 * y - 1
@@ -72,7 +72,7 @@ class Hinge(BuiltInLoss):
     """``max(0, m)`` for ``m = 1 - s eta``, as the limit of ``(m + sqrt(m^2 + 4 width^2)) / 2``."""
 
     name = "hinge"
-    classifies, gradual = True, False
+    classifies, self_concordant = True, False
 
     def __init__(self, width: float = 0.25) -> None:
         self.smoothing, self.most_curvature = width, 0.25 / max(width, 1e-100)

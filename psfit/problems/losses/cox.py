@@ -13,15 +13,13 @@ from scipy import sparse
 
 from psfit import kernels
 from psfit.comm.base import Communicator
-from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.arrays import LARGEST_EXPONENT, Floats, Indices
 from psfit.kernels.device import device_of
 from psfit.problems.checks import require_choice
-from psfit.problems.losses.base import LARGEST_EXPONENT, BuiltInLoss, Terms
+from psfit.problems.losses.base import BuiltInLoss, Terms
 
 # Columns are made dense in batches of about this many entries on all ranks together.
 _BATCH_ENTRIES = 1 << 21
-# Screening all columns takes their exact curvature only if it sums no more numbers than this.
-_LARGEST_EXACT = 1 << 22
 
 
 class Cox(BuiltInLoss):
@@ -35,6 +33,11 @@ class Cox(BuiltInLoss):
         self.ties, self._times, self._strata = ties, times, strata
         self._sets: RiskSets
 
+    @property
+    def sets(self) -> "RiskSets":
+        """Those of a `prepared` loss."""
+        return self._sets
+
     def prepared(self, y: Floats, weights: Floats, comm: Communicator) -> "Cox":
         ready = Cox(self.ties, self._times, self._strata)
         dies = (y > 0) & (weights > 0)
@@ -42,7 +45,7 @@ class Cox(BuiltInLoss):
         return ready
 
     def terms(self, y: Floats, eta: Floats, weights: Floats) -> Terms:
-        device, sets = device_of(eta), self._sets
+        device, sets = device_of(eta), self.sets
         eta = np.clip(device.get(eta), -LARGEST_EXPONENT, LARGEST_EXPONENT)
         hazards = sets.weights * np.exp(eta)
         at_risk, dying = (total[sets.step_of, 0] for total in sets.totals(hazards[:, None]))
@@ -83,7 +86,7 @@ class RiskSets:
         keys = strata * (len(grid) + 1) + np.searchsorted(grid, times, side="right")
         steps = everywhere(keys)
         stratum = steps // (len(grid) + 1)
-        self._starts = np.flatnonzero(np.diff(stratum, prepend=-1, append=np.inf))
+        self.starts = np.flatnonzero(np.diff(stratum, prepend=-1, append=np.inf))
         # A row is at risk from its stratum's first step to its own last, if there is one.
         last = np.searchsorted(steps, keys, side="right") - 1
         counts = np.append(stratum, -1)[last] == strata
@@ -93,6 +96,8 @@ class RiskSets:
             )
             for rows in (counts, dies)
         )
+        #: Each row's last step, and that of its death; one past the steps stands for none.
+        self.last, self.death = (np.where(rows, last, len(steps)) for rows in (counts, dies))
         self._reach, self._death = self._leaving.T.tocsr(), self._dying.T.tocsr()
         self.weights, self.died, self._efron = weights, weights * dies, efron
         self.own_deaths = self._dying @ weights
@@ -102,18 +107,18 @@ class RiskSets:
         place = np.arange(len(self.step_of)) - (np.cumsum(tied) - tied)[self.step_of]
         self.gone, self.mass = place / tied[self.step_of], (self.deaths / tied)[self.step_of]
         self.n_samples = int(comm.sum(np.array([float(len(keys))]))[0])
-        self._circle = comm.circle()
+        self._subgroup = comm.subgroup()
 
     def totals(self, values: Floats) -> tuple[Floats, Floats]:
         """Sums of (rows, q) `values` over all ranks' rows at risk, and dying, at each step."""
         parts = [self._leaving @ values, *([self._dying @ values] if self._efron else [])]
-        sums = self._circle.sum(np.array(parts))
-        at_risk = kernels.running_totals(sums[0], self._starts, True)
+        sums = self._subgroup.sum(np.array(parts))
+        at_risk = kernels.running_totals(sums[0], self.starts, True)
         return at_risk, sums[1] if self._efron else np.zeros_like(at_risk)
 
     def spread(self, at_risk: Floats, dying: Floats) -> Floats:
         """For each row, `at_risk` summed over its steps, less `dying` at its own death."""
-        total = self._reach @ kernels.running_totals(at_risk, self._starts, False)
+        total = self._reach @ kernels.running_totals(at_risk, self.starts, False)
         return total - self._death @ dying if self._efron else total
 
     def by_step(self, values: Floats) -> Floats:
@@ -148,13 +153,17 @@ class RiskCurvature:
             product[places] = design.transposed_times(self.times(columns))
         return product
 
-    def moments(self, design: Any, slopes: Floats, lead: int, *, rough: bool = False) -> Floats:
-        sums = design.moments(design.device.put(self.diagonal), slopes)[1:]
-        # The diagonal part alone overstates the curvature, and so understates gains.
-        if not rough or len(self.sets.deaths) * design.shape[1] <= _LARGEST_EXACT:
-            for places, columns in self._batches(design):
-                sums[0, places] = (columns * self.times(columns)).sum(axis=1)
+    def moments(self, design: Any, slopes: Floats) -> Floats:
+        sums = design.moments(design.device.put(self.diagonal), slopes)
+        for places, columns in self._batches(design):
+            sums[1, places] = (columns * self.times(columns)).sum(axis=1)
         return sums
+
+    def shared(self) -> "RiskCurvature":
+        return self
+
+    def by_output(self) -> list["RiskCurvature"]:
+        return [self]
 
     def _batches(self, design: Any) -> Iterator[tuple[slice, Floats]]:
         width = design.shape[1]

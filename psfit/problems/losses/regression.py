@@ -4,15 +4,13 @@ import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.comm.quantiles import weighted_median
-from psfit.kernels.arrays import Floats, Mask
+from psfit.kernels.arrays import LEFT_CURVATURE, Floats, Mask
 from psfit.kernels.device import device_of
 from psfit.problems.checks import require_number
 from psfit.problems.losses.base import BuiltInLoss, bounded_exp
 
 # Huber's constant for 95% efficiency, times the standard deviations in a median absolute deviation.
 _DELTA_PER_DEVIATION = 1.345 * 1.4826
-# Beyond delta the curvature is zero. A little keeps Newton's steps finite without slowing them.
-_LEFT_CURVATURE = 1e-4
 
 
 class Squared(BuiltInLoss):
@@ -37,7 +35,7 @@ class Huber(BuiltInLoss):
     """
 
     name = "huber"
-    gradual, has_dispersion, most_curvature = False, True, 1.0
+    self_concordant, has_dispersion, most_curvature = False, True, 1.0
 
     def __init__(self, delta: float | None = None) -> None:
         if delta is not None:
@@ -64,7 +62,7 @@ class Huber(BuiltInLoss):
         return (
             slope * (residual - slope / 2),
             slope,
-            xp.where(share < 1, _LEFT_CURVATURE * share, 1.0),
+            xp.where(share < 1, LEFT_CURVATURE * share, 1.0),
         )
 
 

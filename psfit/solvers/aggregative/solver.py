@@ -8,16 +8,16 @@ import numpy as np
 
 from psfit import kernels
 from psfit.comm.base import Communicator
+from psfit.comm.coordinator import Coordinator
 from psfit.comm.network import Network
-from psfit.comm.team import Team
 from psfit.kernels.arrays import Floats, Mask
 from psfit.problems.aggregative import Agent, AggregativeProblem
 from psfit.problems.columns import ColumnSplitProblem
 from psfit.solvers.aggregative.tracking import Standing, Tracker
 from psfit.solvers.driver import Driver
 from psfit.solvers.on_graph import OnGraph
+from psfit.solvers.refit_swaps import Refit, RefitSwaps, Support
 from psfit.solvers.result import Result
-from psfit.solvers.search.refit_swaps import Refit, RefitSwaps, Support
 
 # The penalty starts at this share of the mean curvature, and grows by this factor each block.
 _FIRST_PENALTY = 0.02
@@ -65,18 +65,22 @@ class AggregativeAL(OnGraph):
         counts, limits = np.array(comm.collect((len(agent.counted), problem.k))).T
         with self._network(comm, driver, 2 * agent.width) as network:
             run = _Run(self, agent, counts, network, driver)
-            team = Team(network, {"split": run.split, "refit": run.refit})
+            coordinator = Coordinator(network, {"split": run.split, "refit": run.refit})
             owners = np.repeat(np.arange(comm.size), counts) * (shared_k is None)
-            support, result = team.lead(lambda: self._lead(team, owners, limits, driver))
+            support, result = coordinator.run_on_root(
+                lambda: self._lead(coordinator, owners, limits, driver)
+            )
         return replace(result, coef=run.solutions[support][:, None])
 
-    def _lead(self, team: Team, owners: Any, limits: Any, driver: Driver) -> tuple[Support, Result]:
+    def _lead(
+        self, coordinator: Coordinator, owners: Any, limits: Any, driver: Driver
+    ) -> tuple[Support, Result]:
         with driver.phase("tracking"):
-            support, converged, at_zero = team.together("split")
+            support, converged, at_zero = coordinator.together("split")
         if self.swaps:
             rough = max(self.tol, 1e-6)
             search = RefitSwaps(
-                lambda trial: team.together("refit", trial, rough),
+                lambda trial: coordinator.together("refit", trial, rough),
                 owners,
                 limits,
                 frozenset(),
@@ -85,7 +89,7 @@ class AggregativeAL(OnGraph):
             with driver.phase("swaps"):
                 support = search.descend(support, at_zero).support
         with driver.phase("refit"):
-            best = team.together("refit", support, self.tol)
+            best = coordinator.together("refit", support, self.tol)
         method = "aggregative tracking" + " + swaps" * self.swaps
         exhausted = None if converged and best.converged else self
         return support, driver.result(np.zeros((0, 1)), best.objective, method, exhausted)

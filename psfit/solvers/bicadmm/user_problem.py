@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from psfit.comm.base import Communicator
-from psfit.comm.team import Team
+from psfit.comm.coordinator import Coordinator
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.consensus import ConsensusProblem
 from psfit.problems.convex import InfeasibleError
@@ -14,12 +14,11 @@ from psfit.problems.proximal import Proximal, SmoothProximal, curvature_of
 from psfit.problems.sparsity import Sparsity
 from psfit.solvers.bicadmm.iteration import Iteration, Schedule
 from psfit.solvers.driver import Driver
+from psfit.solvers.refit_swaps import Refit, RefitSwaps, Support
 from psfit.solvers.result import Result
-from psfit.solvers.search.differences import DifferenceShard
-from psfit.solvers.search.oracle import Oracle
-from psfit.solvers.search.perturbation import EFFORTS
-from psfit.solvers.search.refinement import refine
-from psfit.solvers.search.refit_swaps import Refit, RefitSwaps, Support
+from psfit.solvers.search.search import refine
+from psfit.solvers.sums.differences import DifferenceSums
+from psfit.solvers.sums.row_sums import RowSums
 
 # Refits by ADMM: rough ones to compare supports, and a fine one for the answer.
 _ROUGH, _FINE = 1e-5, 1e-8
@@ -33,22 +32,20 @@ def solve_smooth(
     settings: Any, schedule: Schedule, problem: ConsensusProblem, comm: Communicator, driver: Driver
 ) -> Result:
     """The ADMM, then the usual swaps with a Hessian from differences of gradients. Collective."""
-    shard, outline = DifferenceShard.prepare(problem, comm)
-    sparsity, proximal = outline.sparsity, SmoothProximal(problem.evaluate, shard.size)
+    local, summary = DifferenceSums.prepare(problem, comm)
+    sparsity, proximal = summary.sparsity, SmoothProximal(problem.evaluate, local.size)
     with comm.agreed():
-        own = curvature_of(proximal, lambda x: problem.evaluate(x)[0], shard.size)
+        own = curvature_of(proximal, lambda x: problem.evaluate(x)[0], local.size)
     curvature = comm.sum(np.array([own]))[0] or 1.0
     chosen, converged = _propose(proximal, sparsity, curvature, schedule, comm, driver)
-    team = Team(comm, shard.routines())
-    effort = EFFORTS[driver.control.effort] if settings.perturb else None
-    return team.lead(
+    coordinator = Coordinator(comm, local.routines())
+    return coordinator.run_on_root(
         lambda: refine(
-            Oracle(outline, team),
-            driver,
+            RowSums(summary, coordinator, driver),
             chosen,
             "bicadmm (consensus)",
             swaps=settings.swaps,
-            effort=effort,
+            perturb=settings.perturb,
             exhausted=None if converged else settings,
         )
     )
@@ -99,17 +96,19 @@ class ConvexRun:
         chosen, converged = _propose(
             model.proximal, sparsity, self._curvature, self._schedule, comm, driver
         )
-        team = Team(comm, {"refit": self._refit})
-        return team.lead(lambda: self._lead(team, frozenset(chosen.tolist()), converged))
+        coordinator = Coordinator(comm, {"refit": self._refit})
+        return coordinator.run_on_root(
+            lambda: self._lead(coordinator, frozenset(chosen.tolist()), converged)
+        )
 
-    def _lead(self, team: Team, support: Support, converged: bool) -> Result:
+    def _lead(self, coordinator: Coordinator, support: Support, converged: bool) -> Result:
         sparsity, driver = self._sparsity, self._driver
         swaps = self._settings.swaps and sparsity.n_forced < sparsity.k < len(sparsity)
         method = "bicadmm (consensus)" + " + swaps" * swaps
         if swaps:
             owners, forced = np.zeros(len(sparsity), np.intp), frozenset(range(sparsity.n_forced))
             search = RefitSwaps(
-                lambda trial: team.together("refit", trial, _ROUGH),
+                lambda trial: coordinator.together("refit", trial, _ROUGH),
                 owners,
                 np.array([sparsity.k]),
                 forced,
@@ -118,7 +117,7 @@ class ConvexRun:
             with driver.phase("swaps"):
                 support = search.descend(support).support
         with driver.phase("refit"):
-            best = team.together("refit", support, _FINE)
+            best = coordinator.together("refit", support, _FINE)
         if best.objective == np.inf:
             cause = (
                 f"no support of size {sparsity.k} that was tried meets every agent's constraints"

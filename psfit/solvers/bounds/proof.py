@@ -14,10 +14,10 @@ from psfit.solvers.bounds.objective import Objective
 from psfit.solvers.bounds.rows import RowsObjective
 from psfit.solvers.bounds.tree import Tree
 from psfit.solvers.driver import Driver
-from psfit.solvers.search.oracle import Oracle
-from psfit.solvers.search.perturbation import EFFORTS
-from psfit.solvers.search.refits import Fit
+from psfit.solvers.search.constants import EFFORTS
+from psfit.solvers.search.fits import refit
 from psfit.solvers.search.working_set import WorkingSet
+from psfit.solvers.sums.row_sums import Fit, RowSums
 
 # An ordinary fit gives its bound this share of the search's work, and of the effort's usual budget.
 _SHARE = 0.1
@@ -30,51 +30,51 @@ def has_gram(problem: Problem) -> bool:
     return problem.local.loss.quadratic and 0 < len(problem.sparsity.columns) <= LARGEST_FACTOR
 
 
-def gram_objective(problem: Problem, oracle: Oracle, gram: Floats | None = None) -> GramObjective:
+def gram_objective(problem: Problem, sums: RowSums, gram: Floats | None = None) -> GramObjective:
     """The objective of a problem that `has_gram`. A known `gram` includes the ridge."""
     columns, ridge = problem.sparsity.columns, problem.ridge[problem.sparsity.columns]
     if gram is None:
-        gram = np.array(oracle.team.sum("gram", oracle.null.point, None, columns))
+        gram = np.array(sums.coordinator.sum("gram", sums.null.point, columns))
         np.fill_diagonal(gram, 1 + ridge)
     singular = len(columns) > problem.n_samples * len(problem.level)
     shift = 0.0 if singular else eigenvalue_shift(gram, ridge)
-    return GramObjective(problem, gram, shift, oracle.tolerance(0.0))
+    return GramObjective(problem, gram, shift, sums.tolerance(0.0))
 
 
-def objective_for(problem: Problem, oracle: Oracle) -> Objective:
+def objective_for(problem: Problem, sums: RowSums) -> Objective:
     """The objective in the form that gives the best bounds."""
     if has_gram(problem):
-        return gram_objective(problem, oracle)
-    return RowsObjective(oracle)
+        return gram_objective(problem, sums)
+    return RowsObjective(sums)
 
 
 class CheapProof:
     """Branch and bound within a small share of a search's work, for `n_fits` fits of one ridge."""
 
-    def __init__(
-        self, oracle: Oracle, driver: Driver, working: WorkingSet, n_fits: int = 1
-    ) -> None:
-        self._oracle, self._driver, self._working = oracle, driver, working
-        self._rows, self._n_fits = RowsObjective(oracle), n_fits
+    def __init__(self, sums: RowSums, driver: Driver, working: WorkingSet, n_fits: int = 1) -> None:
+        self._sums, self._driver, self._working = sums, driver, working
+        self._rows, self._n_fits = RowsObjective(sums), n_fits
         self._gram: GramObjective | None = None
 
     def has_gram(self) -> bool:
         """Whether the whole Gram matrix is at hand, or cheap enough to fetch now."""
-        problem, oracle = self._oracle.problem, self._oracle
+        problem, sums = self._sums.problem, self._sums
         assert isinstance(problem, Problem)
         if self._gram is None and has_gram(problem):
             columns = problem.sparsity.columns
             size = len(columns)
-            known = self._working.known_gram(columns) if self._working.covers_all else None
-            fetching = 0.0 if known is not None else oracle.work.product_cost(size // 2, size)
+            known = self._working.gram
+            if known is not None:
+                known = known + np.diag(problem.ridge[columns]) if len(known) == size else None
+            fetching = 0.0 if known is not None else sums.work.product_cost(size // 2, size)
             if fetching + size**3 / 5 <= self._budget():
-                self._gram = gram_objective(problem, oracle, known)
+                self._gram = gram_objective(problem, sums, known)
         return self._gram is not None
 
     def improve(self, fit: Fit, k: int) -> tuple[Fit, float]:
         """A fit of at most k groups that is no worse, and a lower bound for all of them."""
-        oracle, sparsity = self._oracle, replace(self._rows.sparsity, k=k)
-        best, least, before = self._rows.candidate(fit), self._rows.least, oracle.work.spent
+        sums, sparsity = self._sums, replace(self._rows.sparsity, k=k)
+        best, least, before = self._rows.candidate(fit), self._rows.least, sums.work.spent
         root, budget = Node.root(sparsity, least, best.coef), self._budget() / self._n_fits
         if root.is_leaf and len(root.allowed) == len(fit.ids):
             return fit, max(best.lower, least)
@@ -92,11 +92,11 @@ class CheapProof:
                 tree.step(affords)
                 if not self._gram and tree.bound < tree.best.objective * (1 - _HOPELESS_GAP):
                     break
-            oracle.work.spent = before  # so that the rest of the search is as without a proof
-            return better_of(oracle, fit, tree.best), tree.bound
+            sums.work.spent = before  # so that the rest of the search is as without a proof
+            return better_of(sums, fit, tree.best), tree.bound
 
     def _budget(self) -> float:
-        return _SHARE * (EFFORTS[self._driver.control.effort].modest + self._oracle.work.spent)
+        return _SHARE * (10 * EFFORTS[self._driver.control.effort].least + self._sums.work.spent)
 
     def _is_promising(self, root: Node, budget: float) -> bool:
         """Whether a pass over X is likely to give a bound that is worth having."""
@@ -113,8 +113,8 @@ class CheapProof:
         return tangent.verdict(tangent.gains(sparsity), root).bound > rows.least
 
 
-def better_of(oracle: Oracle, fit: Fit, found: Candidate) -> Fit:
+def better_of(sums: RowSums, fit: Fit, found: Candidate) -> Fit:
     """`fit`, unless the rows themselves confirm that a proof has found a better model."""
-    ids = oracle.problem.sparsity.ids[found.groups]
-    other = fit if np.array_equal(ids, fit.ids) else oracle.refit(ids, oracle.null)
-    return other if oracle.better(other.objective, fit.objective) else fit
+    ids = sums.problem.sparsity.ids[found.groups]
+    other = fit if np.array_equal(ids, fit.ids) else refit(sums, ids, sums.null)
+    return other if sums.better(other.objective, fit.objective) else fit

@@ -7,9 +7,9 @@ from psfit.problems import newton
 from psfit.problems.factor import Cholesky, Solve, damped_cholesky
 from psfit.solvers.bounds.dual import Minorant
 from psfit.solvers.bounds.nodes import Candidate, Coefficients
-from psfit.solvers.search.oracle import Oracle
-from psfit.solvers.search.refits import Fit
-from psfit.solvers.search.shard import Point
+from psfit.solvers.search.fits import refit
+from psfit.solvers.sums.local import Point
+from psfit.solvers.sums.row_sums import Fit, RowSums
 
 # A kink is rounded over this width: a narrower one gives closer bounds, but slows Newton's method.
 _KINK_WIDTH = 0.02
@@ -18,12 +18,12 @@ _KINK_WIDTH = 0.02
 class RowsObjective:
     """See `Objective`. Only rank 0 holds one."""
 
-    def __init__(self, oracle: Oracle) -> None:
-        problem = oracle.problem
-        self._oracle, self._team, self._lead = oracle, oracle.team, len(problem.null_theta)
+    def __init__(self, sums: RowSums) -> None:
+        problem = sums.problem
+        self._sums, self._coordinator, self._lead = sums, sums.coordinator, len(problem.null_theta)
         self.sparsity, self.curvature = problem.sparsity, problem.ridge[problem.sparsity.columns]
-        self.least, self.rounding = problem.least_objective, oracle.tolerance(0.0)
-        self.quadratic = problem.quadratic
+        self.least, self.rounding = problem.least_objective, sums.tolerance(0.0)
+        self.quadratic = problem.quadratic and problem.bounds is None
         self._width = _KINK_WIDTH if problem.smoothing else None
         self._intercepts = problem.null_theta
         self._last: tuple[bytes, Point, float, float] | None = None
@@ -32,13 +32,13 @@ class RowsObjective:
 
     @property
     def spent(self) -> float:
-        return self._oracle.work.spent
+        return self._sums.work.spent
 
     def spend(self, work: float) -> None:
-        self._oracle.work.spent += work
+        self._sums.work.spent += work
 
     def step_cost(self, size: int) -> float:
-        work = self._oracle.work
+        work = self._sums.work
         passes = 2 * work.evaluation_cost(size) + work.evaluation_cost(len(self.curvature))
         return work.product_cost(size // 2, size) + passes
 
@@ -50,28 +50,28 @@ class RowsObjective:
         point, _, below = self._settled(x, places)
         columns = self.sparsity.columns
         if only is None:
-            self._oracle.work.evaluation(len(columns))
-            gradient = self._team.sum("gradients", [point])[0, columns]
+            self._sums.work.evaluation(len(columns))
+            gradient = self._coordinator.sum("gradients", [point])[0, columns]
         else:
-            self._oracle.work.evaluation(len(only))
+            self._sums.work.evaluation(len(only))
             gradient = np.zeros(len(columns))
-            gradient[only] = self._team.sum("moments", point, columns[only])[-1, self._lead :]
+            gradient[only] = self._coordinator.sum("gradient_on", point, columns[only])
         return Minorant(below - float(gradient @ x), gradient, self.curvature)
 
     def hessian(self, x: Floats, places: Indices) -> Floats:
         point, lead = self._settled(x, places)[0], self._lead
         size = len(point.theta)
-        self._oracle.work.product(size // 2, size)
-        whole = self._team.sum("derivatives", point, True)[1 + size :].reshape(size, size)
+        self._sums.work.product(size // 2, size)
+        whole = self._coordinator.sum("derivatives", point, True)[1 + size :].reshape(size, size)
         factor = Cholesky(whole[:lead, :lead])
         coupling = factor.inverse_root() @ whole[factor.kept, lead:]
         return whole[lead:, lead:] - coupling.T @ coupling
 
     def fit(self, groups: Indices, start: Coefficients, cutoff: float) -> Candidate:
-        ids, oracle = self.sparsity.ids[groups], self._oracle
+        ids, sums = self.sparsity.ids[groups], self._sums
         near = self.sparsity.clipped(start.dense(len(self.curvature)))[start.places]
         point = Point(self.sparsity.columns[start.places], np.append(self._intercepts, near))
-        return self.candidate(oracle.refit(ids, Fit(ids, point, np.inf), cutoff=cutoff))
+        return self.candidate(refit(sums, ids, Fit(ids, point, np.inf), cutoff=cutoff))
 
     def candidate(self, fit: Fit) -> Candidate:
         """A fit of the search, in a proof's terms."""
@@ -87,14 +87,14 @@ class RowsObjective:
         key, lead = places.tobytes() + x[places].tobytes(), self._lead
         if self._last and self._last[0] == key:
             return self._last[1:]
-        columns, sums, point = self.sparsity.columns[places], np.zeros(0), self._oracle.null.point
-        self._oracle.work.evaluation(len(places))
+        columns, sums, point = self.sparsity.columns[places], np.zeros(0), self._sums.null.point
+        self._sums.work.evaluation(len(places))
 
         def evaluate(intercepts: Floats, _: bool) -> tuple[float, Floats, Solve]:
             nonlocal sums, point
             point = Point(columns, np.append(intercepts, x[places]), self._width)
-            self._oracle.work.evaluation(0)
-            sums = self._team.sum("in_intercepts", point)
+            self._sums.work.evaluation(0)
+            sums = self._coordinator.sum("in_intercepts", point)
             gradient, hessian = sums[2 : 2 + lead], sums[2 + lead :].reshape(lead, lead)
             return sums[0], gradient, damped_cholesky(hessian, gradient, intercepts)
 

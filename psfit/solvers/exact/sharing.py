@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from psfit.comm.base import Communicator
-from psfit.comm.team import Team
+from psfit.comm.coordinator import Coordinator
 from psfit.solvers.bounds.nodes import Candidate, Node
 from psfit.solvers.bounds.objective import Objective
 from psfit.solvers.bounds.tree import Tree
@@ -32,18 +32,18 @@ class SharedTree:
         self._objective: Objective | None = None
 
     def routines(self) -> dict[str, Callable[..., Any]]:
-        """The requests that a team can make, by name."""
+        """The requests that a coordinator can make, by name."""
         return {"hold": self._hold, "explore": self._explore}
 
-    def round(self, tree: Tree, team: Team, most_nodes: float) -> None:
+    def round(self, tree: Tree, coordinator: Coordinator, most_nodes: float) -> None:
         """Deal out the best nodes, and take back what is left of them."""
         size = self._comm.size
         if self._objective is None:
-            team.together("hold", tree.objective)
+            coordinator.together("hold", tree.objective)
         nodes = [tree.open.pop() for _ in range(min(len(tree.open), _HAND * size))]
         hands = [nodes[rank::size] for rank in range(size)]
         deal = _Deal(hands, tree.best, tree.gap, tree.open.room / size, most_nodes / size)
-        for left, best, floor, n_nodes in team.together("explore", deal):
+        for left, best, floor, n_nodes in coordinator.together("explore", deal):
             tree.offer(best)
             tree.floor, tree.n_nodes = min(tree.floor, floor), tree.n_nodes + n_nodes
             for node in reversed(left):

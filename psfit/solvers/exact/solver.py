@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from psfit.comm.base import Communicator
-from psfit.comm.team import Team
+from psfit.comm.coordinator import Coordinator
 from psfit.kernels.memory import bytes_in
 from psfit.problems.factor import LARGEST_FACTOR
 from psfit.problems.problem import Problem
@@ -20,9 +20,9 @@ from psfit.solvers.exact.saving import restore, state_of
 from psfit.solvers.exact.sharing import SharedTree
 from psfit.solvers.proving import Proving, Watch, first_groups
 from psfit.solvers.result import Result
-from psfit.solvers.search.finish import finish
-from psfit.solvers.search.oracle import Oracle
-from psfit.solvers.search.shard import Shard
+from psfit.solvers.search.fits import finish, refit
+from psfit.solvers.sums.local import LocalSums
+from psfit.solvers.sums.row_sums import RowSums
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,49 +58,56 @@ class BranchAndBound(Proving):
             _require_bounds(problem)
         with driver.interruptible(self.time_limit):
             searched, shared = self._searched(problem, comm, driver), SharedTree(comm)
-            team = Team(comm, Shard(problem.local).routines() | shared.routines())
+            local = LocalSums(problem.local)
+            # Its sums stay out of the checkpoint, which holds the tree itself.
+            coordinator = Coordinator(comm, local.routines() | shared.routines())
+            sums = RowSums(problem, coordinator, driver, local if comm.size == 1 else None)
             ranks = comm.size if has_gram(problem) else 1
-            return team.lead(lambda: self._lead(problem, team, driver, searched, shared, ranks))
+            return coordinator.run_on_root(
+                lambda: self._lead(problem, sums, driver, searched, shared, ranks)
+            )
 
     def _lead(
         self,
         problem: Problem,
-        team: Team,
+        sums: RowSums,
         driver: Driver,
         searched: Result | None,
         shared: SharedTree,
         ranks: int,
     ) -> Result:
-        oracle, watch = Oracle(problem, team), Watch(self, driver, problem.least_objective)
-        bound, rounding = problem.least_objective, oracle.tolerance(0.0)
+        watch = Watch(self, driver, problem.least_objective)
+        bound, rounding = problem.least_objective, sums.tolerance(0.0)
         if searched and searched.lower_bound is not None:
             bound = searched.lower_bound
             if bound >= cutoff_for(searched.objective, self.gap, rounding):
                 return watch.concluded(searched, bound, rounding, 0)
         with driver.phase("branch and bound"):
-            fit = oracle.refit(first_groups(problem, searched, driver), oracle.null)
-            rows = RowsObjective(oracle)
+            fit = refit(sums, first_groups(problem, searched, driver), sums.null)
+            rows = RowsObjective(sums)
             best = rows.candidate(fit)
             # Out of time, the Gram matrix is too dear, but one pass may still give a bound.
-            objective = rows if driver.expired() else objective_for(problem, oracle)
+            objective = rows if driver.expired() else objective_for(problem, sums)
             tree = Tree(objective, best, self.gap, self.max_memory)
-            if driver.journal and (state := driver.journal.recall("tree")):
+            if driver.checkpoint and (state := driver.checkpoint.recall("tree")):
                 restore(tree, state)
             else:
                 tree.open.push(Node.root(problem.sparsity, bound, best.coef))
-            saving = driver.journal and driver.journal.following("tree", partial(state_of, tree))
+            saving = driver.checkpoint and driver.checkpoint.following(
+                "tree", partial(state_of, tree)
+            )
             with saving or nullcontext():
                 while tree.open and not (tree.n_nodes and watch.must_stop(tree.n_nodes)):
                     left = watch.nodes_left(tree.n_nodes)
                     if ranks > 1 and min(len(tree.open), left) >= 2 * ranks:
-                        shared.round(tree, team, left)
+                        shared.round(tree, sums.coordinator, left)
                     else:
                         tree.step(lambda work: not driver.expired())
                     if watch.is_due():
                         watch.report(tree.best.objective, tree.bound)
-            fit, bound, n_nodes = better_of(oracle, fit, tree.best), tree.bound, tree.n_nodes
+            fit, bound, n_nodes = better_of(sums, fit, tree.best), tree.bound, tree.n_nodes
         method = f"{searched.method} + branch and bound" if searched else "branch and bound"
-        result = finish(oracle, driver, fit, method, None)
+        result = finish(sums, fit, method, None)
         with driver.phase("branch and bound"):
             return watch.concluded(result, bound, rounding, n_nodes)
 

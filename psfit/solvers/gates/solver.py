@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from psfit.comm.base import Communicator
-from psfit.comm.team import Team
+from psfit.comm.coordinator import Coordinator
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.checks import require_choice, require_integer, require_number
 from psfit.problems.problem import Problem
@@ -18,9 +18,9 @@ from psfit.solvers.gates.averaging import Averaging
 from psfit.solvers.gates.clients import Answering, Clients
 from psfit.solvers.gates.model import GatedModel
 from psfit.solvers.result import Result
-from psfit.solvers.search.oracle import Oracle
-from psfit.solvers.search.refinement import refine
-from psfit.solvers.search.shard import Shard
+from psfit.solvers.search.search import refine
+from psfit.solvers.sums.local import LocalSums
+from psfit.solvers.sums.row_sums import RowSums
 
 
 class Exchange(Protocol):
@@ -103,15 +103,15 @@ class FederatedGates:
             answering = partial(clients.answering, index, self.participation, self.dropout)
             return method.answer(clients, answering, request)
 
-        routines = clients.counted(Shard(problem.local).routines()) | {"round": answer}
-        team = driver.team(comm, routines)
+        routines = clients.counted(LocalSums(problem.local).routines()) | {"round": answer}
+        coordinator = driver.coordinator(comm, routines)
 
         def lead() -> Result:
             with driver.phase("gates"):
-                ids, silent = self._train(problem, model, method, team, driver)
+                ids, silent = self._train(problem, model, method, coordinator, driver)
             name = f"gates ({self.exchange})"
-            oracle = Oracle(problem, team)
-            result = refine(oracle, driver, ids, name, swaps=False, effort=None, exhausted=None)
+            sums = RowSums(problem, coordinator, driver)
+            result = refine(sums, ids, name, swaps=False, perturb=False, exhausted=None)
             if 2 * silent > self.rounds:
                 result.warnings.append(
                     f"No client answered in {silent} of {self.rounds} rounds, so the gates have "
@@ -119,17 +119,22 @@ class FederatedGates:
                 )
             return result
 
-        return team.lead(lead)
+        return coordinator.run_on_root(lead)
 
     def _train(
-        self, problem: Problem, model: GatedModel, method: Exchange, team: Team, driver: Driver
+        self,
+        problem: Problem,
+        model: GatedModel,
+        method: Exchange,
+        coordinator: Coordinator,
+        driver: Driver,
     ) -> tuple[Indices, int]:
         """The ids of the groups chosen, and the rounds without an answer."""
         silent = 0
         if not (0 < model.budget < model.n_gates and model.scale):
             return problem.sparsity.ids[: problem.sparsity.k], silent
         for index in driver.rounds(self.rounds):
-            total = team.sum("round", index, method.request())
+            total = coordinator.sum("round", index, method.request())
             if not np.isfinite(total).all():
                 raise ValueError(f"a client's loss overflowed in round {index + 1}: rescale y")
             if total[0]:

@@ -15,7 +15,7 @@ from psfit.problems.consensus import ConsensusProblem
 from psfit.problems.convex import InfeasibleError
 from psfit.problems.coupled import CoupledProblem
 from psfit.solvers.driver import Driver
-from psfit.solvers.hybrid.forms import Decision, Form, Prices
+from psfit.solvers.hybrid.variants import Decision, Prices, Variant
 from psfit.solvers.result import Result
 
 _METHOD = "hybrid admm"
@@ -96,7 +96,7 @@ class HybridADMM:
 
 
 def iterate(
-    settings: HybridADMM, form: Form, comm: Communicator, driver: Driver, variable: Any = None
+    settings: HybridADMM, variant: Variant, comm: Communicator, driver: Driver, variable: Any = None
 ) -> Result:
     """Reach a consensus. The answer is `variable`, by default the shared vector. Collective."""
     with comm.agreed():
@@ -104,7 +104,7 @@ def iterate(
         graph = Graph.of_links(
             ((host, agent) for host, *agents in centres for agent in agents), comm.size
         )
-        links = np.zeros((sum(comm.rank in centre for centre in centres), form.size))
+        links = np.zeros((sum(comm.rank in centre for centre in centres), variant.size))
         state = driver.control.state or {"links": links, "rho": np.array(settings.rho or 0.0)}
         if state["links"].shape != links.shape:
             raise ValueError(
@@ -112,13 +112,13 @@ def iterate(
             )
     comm.require_same({"the warm start's penalty": float(state["rho"])})
     with (
-        Network.over(comm, graph, numbers=len(centres) * (form.size + 32)) as network,
+        Network.over(comm, graph, numbers=len(centres) * (variant.size + 32)) as network,
         driver.phase("admm"),
     ):
         try:
-            return _Run(settings, form, centres, state, network).run(driver)
+            return _Run(settings, variant, centres, state, network).run(driver)
         except InfeasibleError as error:
-            size = form.size if variable is None else variable.size
+            size = variant.size if variable is None else variable.size
             return driver.infeasible(size, _METHOD, str(error))
 
 
@@ -144,22 +144,22 @@ class _Run:
     def __init__(
         self,
         settings: HybridADMM,
-        form: Form,
+        variant: Variant,
         centres: tuple[tuple[int, ...], ...],
         state: dict[str, Floats],
         network: Network,
     ) -> None:
-        self._settings, self._form, self._network = settings, form, network
+        self._settings, self._variant, self._network = settings, variant, network
         self._centres = [centre for centre in centres if network.rank in centre]
         # One row for each of this agent's centres: the link variable z, and the centre's y.
         self._z, self._rho = state["links"].copy(), float(state["rho"])
         self._y = self._earlier_y = np.zeros_like(self._z)
-        self._x, self._unit = np.zeros(form.size), 1.0
+        self._x, self._unit = np.zeros(variant.size), 1.0
         self._failure: Exception | None = None
 
     def run(self, driver: Driver) -> Result:
         settings, network = self._settings, self._network
-        self._unit = self._form.first_penalty(network)
+        self._unit = self._variant.first_penalty(network)
         self._rho = self._rho or self._unit
         objective, converged, late, changes = np.nan, False, False, 0
         for index in range(settings.max_iter):
@@ -167,7 +167,7 @@ class _Run:
             if (index + 1) % _CHECK_EVERY and index + 1 < settings.max_iter:
                 continue
             primal, dual, late = self._residuals(driver)
-            objective, violation, infeasible = self._form.assess(network, self._x)
+            objective, violation, infeasible = self._variant.assess(network, self._x)
             if infeasible:
                 raise InfeasibleError("the agents' constraints cannot all be met together")
             driver.record(objective, primal=primal, dual=dual, violation=violation)
@@ -180,14 +180,14 @@ class _Run:
                 self._z += (rho - self._rho) * self._y  # z is rho y plus the multiplier
                 self._rho, changes = rho, changes + 1
         driver.timed_out = late and not converged
-        x, prices = self._form.answer(network.sum(self._y.mean(axis=0)) / network.size)
+        x, prices = self._variant.answer(network.sum(self._y.mean(axis=0)) / network.size)
         result = driver.result(x[:, None], objective, _METHOD, None if converged else settings)
         result.prices, result.state = prices, {"links": self._z, "rho": np.array(self._rho)}
         return result
 
     def _step(self) -> None:
         network, rho = self._network, self._rho
-        own = self._z - self._form.share / len(self._z)
+        own = self._z - self._variant.share / len(self._z)
         for (host, *_), z in zip(self._centres, own, strict=True):
             if host != network.rank:
                 network.send(host, z.tobytes())
@@ -198,7 +198,7 @@ class _Run:
                 own[row],
                 *(np.frombuffer(network.receive(agent)) for agent in self._centres[row][1:]),
             ]
-            self._y[row] = self._form.project(np.mean(links, axis=0)) / rho
+            self._y[row] = self._variant.project(np.mean(links, axis=0)) / rho
             for agent in self._centres[row][1:]:
                 network.send(agent, self._y[row].tobytes())
         for row, (host, *_) in enumerate(self._centres):
@@ -206,7 +206,7 @@ class _Run:
                 self._y[row] = np.frombuffer(network.receive(host))
         if self._failure is None:
             try:
-                self._x = self._form.step(
+                self._x = self._variant.step(
                     np.sum(2 * rho * self._y - self._z, axis=0), rho * len(self._z)
                 )
             except Exception as error:  # the others hear of it at the next check

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from psfit.comm.base import Communicator
-from psfit.comm.team import Team
+from psfit.comm.coordinator import Coordinator
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.consensus import ConsensusProblem
 from psfit.problems.sparsity import Sparsity
 from psfit.solvers.bounds.dual import Minorant
 from psfit.solvers.driver import Control, Driver
-from psfit.solvers.hybrid.forms import Decision
 from psfit.solvers.hybrid.solver import HybridADMM, iterate
+from psfit.solvers.hybrid.variants import Decision
 from psfit.solvers.outer.subproblems import Cut, Halfspace, Visit
 from psfit.solvers.result import Result, Status
 
@@ -61,7 +61,7 @@ class ConstrainedAgent:
         self._state: dict[str, Floats] | None = None
 
     def routines(self) -> dict[str, Callable[..., Any]]:
-        """The requests that a team can make, by name."""
+        """The requests that a coordinator can make, by name."""
         return {"visit": self._visit, "separate": self._separate, "box": self._box}
 
     def _visit(self, groups: Indices, seconds: float) -> Visit:
@@ -106,19 +106,19 @@ class ConstrainedSubproblems:
 
     least, rounding = -np.inf, 1e-9
 
-    def __init__(self, sparsity: Sparsity, team: Team, driver: Driver) -> None:
-        self._team, self._driver = team, driver
-        self.sparsity = sparsity.within(team.together("box"))
+    def __init__(self, sparsity: Sparsity, coordinator: Coordinator, driver: Driver) -> None:
+        self._coordinator, self._driver = coordinator, driver
+        self.sparsity = sparsity.within(coordinator.together("box"))
 
     def visit(self, groups: Indices) -> Visit:
-        visit: Visit = self._team.together("visit", groups, self._driver.seconds_left())
+        visit: Visit = self._coordinator.together("visit", groups, self._driver.seconds_left())
         return visit
 
     def relaxation(self, best: float) -> Minorant | None:
         return None
 
     def separate(self, x: Floats) -> list[Halfspace]:
-        halfspaces: list[Halfspace] = self._team.together("separate", x)
+        halfspaces: list[Halfspace] = self._coordinator.together("separate", x)
         return halfspaces
 
     def result(self, best: Visit, method: str) -> Result:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from psfit.comm.base import Communicator
-from psfit.comm.team import Team
+from psfit.comm.coordinator import Coordinator
 from psfit.problems.checks import require_choice, require_flag, require_number
 from psfit.problems.consensus import ConsensusProblem
 from psfit.problems.convex import InfeasibleError
-from psfit.problems.problem import Outline, Problem
+from psfit.problems.problem import Problem, ProblemSummary
 from psfit.problems.sparsity import Sparsity
 from psfit.solvers.driver import Driver
 from psfit.solvers.outer.approximation import NEEDS_M, Approximation
@@ -17,9 +17,8 @@ from psfit.solvers.outer.constrained import ConstrainedAgent, ConstrainedSubprob
 from psfit.solvers.outer.subproblems import DataSubproblems, SmoothSubproblems, Subproblems
 from psfit.solvers.proving import Proving, first_groups
 from psfit.solvers.result import Result
-from psfit.solvers.search.differences import DifferenceShard
-from psfit.solvers.search.oracle import Oracle
-from psfit.solvers.search.shard import Shard
+from psfit.solvers.sums.differences import DifferenceSums
+from psfit.solvers.sums.row_sums import RowSums, with_row_sums
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,30 +64,26 @@ class OuterApproximation(Proving):
     def _on_data(self, problem: Problem, comm: Communicator, driver: Driver) -> Result:
         has_ridge = bool(problem.ridge.any())
         self._require_m(problem.sparsity, has_ridge, comm)
-        searched, team = (
-            self._searched(problem, comm, driver),
-            driver.team(comm, Shard(problem.local).routines()),
-        )
-        return team.lead(
-            lambda: self._lead(
-                DataSubproblems(problem, Oracle(problem, team), driver),
-                problem,
-                searched,
-                driver,
-                has_ridge,
-            )
-        )
+        searched = self._searched(problem, comm, driver)
+
+        def task(sums: RowSums) -> Result:
+            subproblems = DataSubproblems(problem, sums, driver)
+            return self._lead(subproblems, problem, searched, driver, has_ridge)
+
+        return with_row_sums(problem, comm, driver, task)
 
     def _on_smooth(self, problem: ConsensusProblem, comm: Communicator, driver: Driver) -> Result:
-        shard, outline = DifferenceShard.prepare(problem, comm)
+        local, summary = DifferenceSums.prepare(problem, comm)
         has_ridge = any(comm.collect(problem.strong_convexity > 0))
-        self._require_m(outline.sparsity, has_ridge, comm)
+        self._require_m(summary.sparsity, has_ridge, comm)
         searched = self._searched(problem, comm, driver)
-        team = Team(comm, shard.routines() | SmoothSubproblems.routines(problem, comm))
-        return team.lead(
+        coordinator = Coordinator(
+            comm, local.routines() | SmoothSubproblems.routines(problem, comm)
+        )
+        return coordinator.run_on_root(
             lambda: self._lead(
-                SmoothSubproblems(Oracle(outline, team), driver),
-                outline,
+                SmoothSubproblems(RowSums(summary, coordinator, driver), driver),
+                summary,
                 searched,
                 driver,
                 has_ridge,
@@ -101,11 +96,11 @@ class OuterApproximation(Proving):
         sparsity = problem.agreed_sparsity(comm)
         has_ridge = any(comm.collect(problem.strong_convexity > 0))
         searched = self._searched(problem, comm, driver)
-        team = Team(comm, ConstrainedAgent(problem, sparsity, comm).routines())
+        coordinator = Coordinator(comm, ConstrainedAgent(problem, sparsity, comm).routines())
         try:
-            return team.lead(
+            return coordinator.run_on_root(
                 lambda: self._lead(
-                    ConstrainedSubproblems(sparsity, team, driver),
+                    ConstrainedSubproblems(sparsity, coordinator, driver),
                     None,
                     searched,
                     driver,
@@ -126,15 +121,15 @@ class OuterApproximation(Proving):
     def _lead(
         self,
         subproblems: Subproblems,
-        outline: Outline | None,
+        summary: ProblemSummary | None,
         searched: Result | None,
         driver: Driver,
         has_ridge: bool,
     ) -> Result:
         sparsity, method = subproblems.sparsity, type(self).__name__.lower()
         start = None
-        if outline and (searched or driver.control.start is not None):
-            start = first_groups(outline, searched, driver)
+        if summary and (searched or driver.control.start is not None):
+            start = first_groups(summary, searched, driver)
         elif searched and searched.objective < np.inf:
             start = sparsity.largest(searched.x[sparsity.columns])
         method = f"{searched.method} + {method}" if searched else method

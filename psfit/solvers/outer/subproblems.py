@@ -18,8 +18,8 @@ from psfit.solvers.bounds.perspective import relaxed
 from psfit.solvers.bounds.proof import objective_for
 from psfit.solvers.driver import Driver
 from psfit.solvers.result import Result
-from psfit.solvers.search.finish import finish
-from psfit.solvers.search.oracle import Oracle
+from psfit.solvers.search.fits import finish, refit
+from psfit.solvers.sums.row_sums import RowSums
 
 #: ``normal'x <= offset`` holds wherever the agents' constraints do.
 Halfspace = tuple[Floats, float]
@@ -83,10 +83,10 @@ class Subproblems(Protocol):
 class _ByNewton:
     """Subproblems without constraints, solved by Newton's method on the ranks' sums."""
 
-    def __init__(self, oracle: Oracle, driver: Driver) -> None:
-        self._oracle, self._driver, problem = oracle, driver, oracle.problem
+    def __init__(self, sums: RowSums, driver: Driver) -> None:
+        self._sums, self._driver, problem = sums, driver, sums.problem
         self.sparsity, self.least = problem.sparsity, problem.least_objective
-        self.rounding = oracle.tolerance(0.0)
+        self.rounding = sums.tolerance(0.0)
 
     def relaxation(self, best: float) -> Minorant | None:
         return None
@@ -95,16 +95,16 @@ class _ByNewton:
         return []
 
     def result(self, best: Visit, method: str) -> Result:
-        fit = self._oracle.refit(self.sparsity.ids[best.groups], self._oracle.null)
-        return finish(self._oracle, self._driver, fit, method, None)
+        fit = refit(self._sums, self.sparsity.ids[best.groups], self._sums.null)
+        return finish(self._sums, fit, method, None)
 
 
 class DataSubproblems(_ByNewton):
     """A loss on sharded rows. It is one term, so the master does not grow with the ranks."""
 
-    def __init__(self, problem: Problem, oracle: Oracle, driver: Driver) -> None:
-        super().__init__(oracle, driver)
-        self._objective = objective_for(problem, oracle)
+    def __init__(self, problem: Problem, sums: RowSums, driver: Driver) -> None:
+        super().__init__(sums, driver)
+        self._objective = objective_for(problem, sums)
         self._start = Coefficients.of(np.zeros(0))
 
     def visit(self, groups: Indices) -> Visit:
@@ -112,7 +112,7 @@ class DataSubproblems(_ByNewton):
         fit = objective.fit(groups, self._start, np.inf)
         x, self._start = fit.coef.dense(len(self.sparsity.columns)), fit.coef
         cut = Cut(objective.tangent(x, fit.coef.places), x)
-        if self._oracle.problem.smoothing:  # at a kink, the slopes of the fit itself say little
+        if self._sums.problem.smoothing:  # at a kink, the slopes of the fit itself say little
             cut = self._relaxed(Node(groups, groups[:0], 0, self.least, fit.coef), fit.objective)
         cuts = [cut] if np.isfinite(cut.minorant.constant) else []
         return Visit(groups, fit.objective, x, fit.lower, cuts)
@@ -133,7 +133,7 @@ class SmoothSubproblems(_ByNewton):
 
     @staticmethod
     def routines(problem: ConsensusProblem, comm: Communicator) -> dict[str, Callable[..., Any]]:
-        """What every agent serves, besides a `DifferenceShard`'s requests."""
+        """What every agent serves, besides a `DifferenceSums`'s requests."""
 
         def cuts(x: Floats, columns: Indices) -> list[Cut]:
             with comm.agreed():
@@ -143,18 +143,18 @@ class SmoothSubproblems(_ByNewton):
         return {"cuts": cuts}
 
     def visit(self, groups: Indices) -> Visit:
-        oracle, columns = self._oracle, self.sparsity.columns
-        fit, x = oracle.refit(self.sparsity.ids[groups], oracle.null), np.zeros(len(columns))
+        sums, columns = self._sums, self.sparsity.columns
+        fit, x = refit(sums, self.sparsity.ids[groups], sums.null), np.zeros(len(columns))
         x[fit.point.columns] = fit.point.theta
         if not fit.converged:
             return Visit(groups, fit.objective, x[columns], -np.inf)
-        cuts = oracle.team.together("cuts", x, columns)
+        cuts = sums.coordinator.together("cuts", x, columns)
         stuck = self._is_stuck(cuts, self.sparsity.entries(groups))
         return Visit(groups, fit.objective, x[columns], -np.inf if stuck else fit.lower, cuts)
 
     def _is_stuck(self, cuts: list[Cut], places: Indices) -> bool:
         """Whether a free variable kept its slope, being too flat for Newton's method to move."""
         slope, box = sum(cut.linearised().linear[places] for cut in cuts), self.sparsity.box
-        first = self._oracle.problem.null_gradient[self.sparsity.columns[places]]
+        first = self._sums.problem.null_gradient[self.sparsity.columns[places]]
         free = True if box is None else np.isinf(box[:, places]).all(axis=0)
         return bool((free & (np.abs(slope - first) < 1e-3 * np.abs(first))).any())

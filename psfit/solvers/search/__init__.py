@@ -1,1 +1,1 @@
-"""Local search over supports: working sets, exact swaps and perturbation."""
+"""The local search over supports; docs/bicadmm.md describes it."""

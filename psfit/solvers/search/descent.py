@@ -1,178 +1,270 @@
-"""Descent to a support that no addition or single trade improves."""
-
-from collections.abc import Collection, Iterable
-from dataclasses import replace
-from functools import partial
+"""The swap loop, and iterated local search around it."""
 
 import numpy as np
 
-from psfit import kernels
-from psfit.kernels.arrays import Floats, Indices, Mask
-from psfit.problems.sparsity import Sparsity
-from psfit.solvers.driver import Driver
-from psfit.solvers.search.device_trades import suits_device, trade_on_device
-from psfit.solvers.search.gains import Gains, exit_costs
-from psfit.solvers.search.model import QuadraticModel
-from psfit.solvers.search.oracle import Oracle
-from psfit.solvers.search.refits import Fit
-from psfit.solvers.search.shard import Point
-from psfit.solvers.search.tableau import Tableau
+from psfit.kernels.arrays import TIE
+from psfit.kernels.records import compiled, larger, smaller, tail
+from psfit.kernels.request import assign, fill
+from psfit.solvers.search.constants import (
+    MOST_DROPPED,
+    REMEMBERED,
+    SKIP_CHANCE,
+    SPARE_ROWS,
+    TRUSTED,
+)
+from psfit.solvers.search.gains import drop_cost, first_above, largest, score, take_out
+from psfit.solvers.search.refit import refit
+from psfit.solvers.search.state import (
+    BEST,
+    CURRENT,
+    RETURN,
+    TRIAL,
+    State,
+    copy_fit,
+    key_of,
+    spend,
+    tolerance,
+    uniform,
+)
+from psfit.solvers.search.tableau import enter, fetch, leave, store, sweep_to, want
 
 
-class Descent:
-    """Exact moves on one quadratic model. Tableaus passed in may be changed in place.
+@compiled
+def _recall(s: State, key: int) -> float:
+    """What this restart has noted under a key, or -inf. A local optimum's key is inverted."""
+    return s.seen_values[key % REMEMBERED] if s.seen[key % REMEMBERED] == key else -np.inf
 
-    Supports have at most `k` groups, by default as many as the model allows.
+
+@compiled
+def _note(s: State, key: int, value: float) -> None:
+    s.seen[key % REMEMBERED], s.seen_values[key % REMEMBERED] = key, value
+
+
+@compiled
+def _cheapest(s: State) -> int:
+    """The place of the member that costs least to drop; `n_members` if all are forced."""
+    best, least, slack = s.n_members, np.inf, tolerance(s, s.value) / 4
+    for place in range(s.n_forced, s.n_members):
+        cost = drop_cost(s, s.members[place])
+        if cost < least - slack:
+            best, least = place, cost
+    return best
+
+
+@compiled
+def _take_best(s: State, place: int) -> tuple[int, float]:
+    """Strike the best column off a row of `gains`. Gives it, and its gain less the drop cost."""
+    row, top, cost = s.gains[place], s.tops[place], s.costs[place]
+    slack = tolerance(s, s.value) / 4
+    j = first_above(row, s.m, larger(top - slack, top / 2))
+    row[j] = 0.0
+    s.tops[place] = largest(row, s.m)
+    # Of two equal columns the lower one wins, wherever the search came from.
+    if abs(top - cost) <= slack < cost and s.group_of[j] < s.members[place]:
+        return j, np.inf
+    return j, top - cost
+
+
+@compiled
+def _step(s: State) -> bool:
+    """Make a move that lowers the quadratic model, if there is one."""
+    bar, cheapest, place = tolerance(s, s.value), _cheapest(s), s.n_members
+    if cheapest < place:
+        useless = s.exact and drop_cost(s, s.members[cheapest]) <= bar / 2
+        if useless or place > s.k:
+            leave(s, cheapest)
+            return True
+    j, gain, free = 0, 0.0, s.n_members - s.n_forced
+    if place < s.k:
+        score(s, place)
+        for i in range(s.n_barred):
+            s.gains[place, s.starts[s.barred[i]]] = 0.0
+        s.tops[place] = largest(s.gains[place], s.m)
+        j, gain = _take_best(s, place)
+        while s.n_barred and s.tops[place] > bar and uniform(s) < SKIP_CHANCE:
+            j, gain = _take_best(s, place)
+    if gain <= bar:
+        s.n_barred = 0
+        for turn in range(0 if s.stop or _recall(s, ~s.key) > -np.inf else free):
+            place = s.n_forced + (cheapest - s.n_forced + turn) % free
+            score(s, place)
+            if s.tops[place] - s.costs[place] >= -bar and not s.stop:
+                j, gain = _take_best(s, place)
+                if gain > bar:
+                    break
+    if not gain > bar:
+        return False
+    if s.cached[j] < 0:
+        want(s, s.group_of[j])
+        for _ in range(smaller(s.k - s.n_members, s.stride) + SPARE_ROWS * (not s.grouped)):
+            if s.tops[place] > bar:
+                want(s, s.group_of[_take_best(s, place)[0]])
+        fetch(s)
+    if place < s.n_members:
+        leave(s, place)
+    enter(s, s.group_of[j])
+    spend(s, s.per_move)
+    return True
+
+
+@compiled
+def _confirm(s: State, predicted: float, moves: int) -> bool:
+    """Refit the trial, and make it current if it is better. The stride follows the outcome."""
+    key, value = key_of(s, TRIAL), s.values[CURRENT]
+    slack = tolerance(s, value)
+    cutoff = value + slack / 4 if predicted == np.inf else value - slack
+    s.values[TRIAL] = _recall(s, key)
+    if s.values[TRIAL] < cutoff:
+        refit(s, TRIAL, TIE, cutoff)
+        _note(s, key, s.values[TRIAL])
+    trusted = value - s.values[TRIAL] > TRUSTED * predicted > 0
+    s.stride = larger(s.stride, 2 * moves) if trusted else larger(moves // 4, 1)
+    if s.values[TRIAL] < cutoff:
+        copy_fit(s, CURRENT, TRIAL)
+    return s.values[TRIAL] < cutoff
+
+
+@compiled
+def _try_single_moves(s: State) -> bool:
+    """Refit the best-ranked additions or swaps, until one helps or `tries` have not."""
+    first, last = s.n_forced, s.n_members
+    if s.n_members < s.k:
+        first, last = last, last + 1
+    elif s.stop:
+        return False
+    for place in range(first, last):
+        score(s, place)
+    for _ in range(s.tries):
+        place, best, slack = -1, -np.inf, tolerance(s, s.value) / 4
+        for other in range(first, last):
+            top, cost = s.tops[other], s.costs[other]
+            # In an exponential tail an addition gains twice what the model says, and a drop that
+            # is large beside the objective leaves the region where the model holds.
+            error = smaller(1.0, 0.5 + 2 * cost / abs(s.value)) if s.self_concordant else 1.0
+            if top > larger(cost * (1 - error), slack) and top - cost > best + slack:
+                place, best = other, top - cost
+        if place < 0 or s.stop == RETURN:
+            break
+        group = s.members[place] if place < s.n_members else -1
+        j, predicted = _take_best(s, place)
+        store(s, TRIAL)
+        count = take_out(s, group)[1]
+        for a in range(s.q):
+            theta = tail(s.theta[TRIAL], a * s.m)
+            alone = s.starts[s.group_of[j] + 1] == j + 1
+            theta[j] = s.without[a, j] / s.without[s.q, j] if alone else 0.0
+            for row in range(s.q, s.q + s.size):
+                i, link = s.column_at[row], s.tableau[row, j]
+                for u in range(s.q + 1, s.q + 1 + count):
+                    link += s.without[u, i] * s.without[u, j]
+                theta[i] = s.without[a, i] - link * theta[j]
+        s.chosen[TRIAL, s.group_of[j]] = 1.0
+        if group >= 0:
+            s.chosen[TRIAL, group] = 0.0
+        if _confirm(s, predicted, 1):
+            return True
+        # The model may have misjudged the leaver, and so its other swaps too.
+        s.costs[place] += smaller(larger(best + s.values[TRIAL] - s.value, 0.0), s.costs[place]) / 2
+    return False
+
+
+@compiled
+def _descend(s: State, afresh: bool) -> None:
+    """From the current fit to one of at most k groups that no addition or swap improves.
+
+    If the model is exact, its moves need no refit. Else one confirms each `stride` of them.
     """
-
-    #: Whether every tableau is of the one `model`.
-    stays_in_model = True
-
-    def __init__(self, model: QuadraticModel, driver: Driver, k: int | None = None) -> None:
-        self.model, self.driver = model, driver
-        self.oracle: Oracle = model.oracle
-        self.sparsity: Sparsity = model.sparsity
-        self.k = self.sparsity.k if k is None else min(k, self.sparsity.k)
-        #: Whether tableaus hold the true objective, and not only a model of it.
-        self.exact = self.oracle.quadratic
-        #: Supports, as positions in the model, that no trade improves.
-        self.optima: set[frozenset[int]] = set()
-
-    def start(self, groups: Iterable[int], near: Tableau | None = None) -> Tableau:
-        """A fresh tableau on these groups, free of accumulated rounding."""
-        return Tableau(self.model, groups)
-
-    def settle(self, tableau: Tableau) -> Tableau:
-        """A tableau whose objective can be trusted, after additions and removals."""
-        return tableau
-
-    def refreshed(self, tableau: Tableau) -> Tableau:
-        """A settled tableau, rid of the rounding that updates have piled up."""
-        return self.start(tableau.groups)
-
-    def worth_trying(self, tableau: Tableau, gains: Floats) -> Mask:
-        """Which of these predicted falls may be real."""
-        return gains > 2 * self.oracle.tolerance(tableau.objective)
-
-    def fit(self, tableau: Tableau) -> Fit:
-        """The fit on a tableau's support."""
-        ids, point = self.sparsity.ids[tableau.members()], self._point(tableau, tableau.b)
-        if self.oracle.quadratic:
-            return Fit(ids, point, max(tableau.objective, 0.0))
-        return self.oracle.refit(ids, self._guess(tableau, point))
-
-    def _point(self, tableau: Tableau, coef: Floats, active: Indices | None = None) -> Point:
-        """The coefficients in a tableau's slots, with the intercepts of the fit that it models."""
-        active = tableau.active[: tableau.size] if active is None else active
-        order, near = active.argsort(), tableau.model.expansion.fit.point
-        intercepts = near.theta[: len(near.theta) - len(near.columns)]
-        return Point(self.sparsity.columns[active[order]], np.append(intercepts, coef[order]))
-
-    def _guess(self, tableau: Tableau, predicted: Point) -> Fit:
-        """Where a refit starts: at the model's own minimum, if that can be trusted."""
-        fit, problem = tableau.model.expansion.fit, self.oracle.problem
-        trusted = problem.gradual and problem.bounds is None
-        return replace(fit, point=predicted) if trusted else fit
-
-    def descend(self, tableau: Tableau) -> Tableau:
-        """Fill the support, and make the best trade until none helps."""
-        tableau = self.grow(self._without_idle(tableau))
-        visited = set()  # rounding in a near-singular tableau could otherwise cycle
-        while (key := frozenset(tableau.groups)) not in self.optima and key not in visited:
-            if self.driver.expired():
-                return tableau
-            visited.add(key)
-            traded = self._trade(tableau) if self.can_fall(tableau) else None
-            if traded is None:
+    if not s.exact and s.values[CURRENT] == np.inf:
+        refit(s, CURRENT, TIE, np.inf)
+    while s.exact or _recall(s, ~key_of(s, CURRENT)) == -np.inf:
+        sweep_to(s, afresh)
+        moves, start, excess = 0, s.value, s.n_members - s.k
+        stride = 100 * s.k if s.exact else larger(s.stride, larger(s.n_barred, excess))
+        while moves < stride and (stride > 1 or s.n_barred or excess > 0):
+            late = (s.stop == RETURN and moves > 0) or s.spent > s.limit
+            if (late and s.n_members <= s.k) or not _step(s):
                 break
-            tableau = self.grow(traded)
-        self.optima.add(key)
-        return tableau
-
-    def grow(
-        self, tableau: Tableau, barred: Collection[int] = (), noise: Floats | None = None
-    ) -> Tableau:
-        """Forward selection up to k groups, none `barred`, with gains multiplied by `noise`."""
-        while (room := self.k - len(tableau.groups)) > 0:
-            added = 0
-            while added < self._batch(room) and self._add_best(tableau, barred, noise):
-                added += 1
-            if not added:
+            moves += 1
+        s.n_barred = 0
+        if s.exact:
+            store(s, CURRENT)
+            # Rounding grows with every sweep, and must not pass for a gain.
+            gained = s.value < s.values[BEST] - tolerance(s, s.value)
+            if afresh or not gained or s.n_sweeps <= 2 * s.size + 8:
                 break
-            tableau = self.settle(tableau)
-        return tableau
+            afresh = True
+        elif excess > 0:
+            store(s, CURRENT)
+            refit(s, CURRENT, TIE, np.inf)
+        elif moves:
+            store(s, TRIAL)
+            improved = _confirm(s, start - s.value, moves)
+            if s.stop == RETURN or s.spent > s.limit or (s.stop and improved):
+                return
+        elif (
+            start - s.least <= tolerance(s, start) or s.spent > s.limit or not _try_single_moves(s)
+        ):
+            break
+    if s.spent <= s.limit:
+        _note(s, ~key_of(s, CURRENT), 0.0)
 
-    def shrink(self, tableau: Tableau) -> Tableau:
-        """Backward elimination down to k groups. Among ties the highest leaves."""
-        if len(tableau.groups) <= self.k:
-            return tableau
-        while len(tableau.groups) > self.k:
-            slack = self.oracle.tolerance(tableau.objective)
-            from_highest = -exit_costs(tableau)[::-1]
-            tableau.drop(tableau.removable()[-1 - kernels.first_best(from_highest, slack)])
-        return self.settle(tableau)
 
-    def tidy(self, tableau: Tableau) -> Tableau:
-        """Drop members that add nothing, and give each tie to the lowest group."""
-        slack = self.oracle.tolerance(tableau.objective)
-        before, trial = set(tableau.groups), tableau.copy()
-        while len(costs := exit_costs(trial)) and costs.min() <= slack:
-            trial.drop(trial.removable()[np.flatnonzero(costs <= slack)[-1]])
-        # At a perfect fit on few rows nearly every support ties, and none is the lowest.
-        for _ in range(len(costs) if self.can_fall(trial) else 0):
-            gains = Gains.inside(trial)
-            tied = np.flatnonzero(np.abs(gains.trades(least=-slack)) <= slack).tolist()
-            pairs = ((group, gains.partner(group, slack)) for group in tied)
-            pair = next(((group, member) for group, member in pairs if group < member), None)
-            if pair is None:
-                break
-            trial.drop(pair[1])
-            trial.add(pair[0])
-        if trial.groups == before:
-            return tableau
-        trial = self.start(trial.groups, trial)
-        return trial if trial.objective <= tableau.objective + 2 * len(before) * slack else tableau
+@compiled
+def _perturb(s: State) -> bool:
+    """Start from the best fit without some groups, which may not come straight back."""
+    copy_fit(s, CURRENT, BEST)
+    size = 0
+    for group in range(s.n_forced, s.n_groups):
+        if s.chosen[BEST, group]:
+            s.barred[size] = group
+            size += 1
+    most = smaller(smaller(size, MOST_DROPPED), larger(3, (size + 1) // 2))
+    s.n_barred = smaller(1 + int(uniform(s) * most), most)
+    for i in range(s.n_barred):
+        other = i + int(uniform(s) * (size - i))
+        s.barred[i], s.barred[other] = s.barred[other], s.barred[i]
+        s.chosen[CURRENT, s.barred[i]] = 0.0
+    s.values[CURRENT] = np.inf
+    return size > 0
 
-    def _without_idle(self, tableau: Tableau) -> Tableau:
-        """Free the places of members that are redundant from the start; no trade would."""
-        if not (idle := tableau.idle()):
-            return tableau
-        lean = self.start(tableau.groups - set(idle), tableau)
-        return tableau if self.oracle.better(tableau.objective, lean.objective) else lean
 
-    def _batch(self, room: int) -> int:
-        """How many groups to add before settling."""
-        return room
-
-    def can_fall(self, tableau: Tableau) -> bool:
-        """No loss is negative, but the quadratic model of another loss can be."""
-        return not self.oracle.quadratic or self.oracle.better(0.0, tableau.objective)
-
-    def _add_best(self, tableau: Tableau, barred: Collection[int], noise: Floats | None) -> bool:
-        gains = Gains.inside(tableau).entries()
-        for group in barred:
-            gains[group] = 0.0
-        if noise is not None:
-            gains *= noise
-        slack = self.oracle.tolerance(tableau.objective)
-        group = kernels.first_best(gains, slack)
-        if gains[group] <= slack or not self.can_fall(tableau):
-            return False
-        tableau.add(group)
-        return True
-
-    def _trade(self, tableau: Tableau) -> Tableau | None:
-        gains, slack = Gains.inside(tableau), self.oracle.tolerance(tableau.objective)
-        trades = gains.trades(least=2 * slack)
-        group = kernels.first_best(trades, slack)
-        if trades[group] == -np.inf:
-            return None
-        tableau.drop(gains.partner(group, slack))
-        tableau.add(group)
-        if suits_device(tableau):  # one trade has helped, so more are likely
-            trade_on_device(tableau, partial(self._may_trade, tableau))
-        return tableau
-
-    def _may_trade(self, tableau: Tableau) -> bool:
-        known = frozenset(tableau.groups) in self.optima
-        return not known and not self.driver.expired() and self.can_fall(tableau)
+@compiled
+def search(s: State) -> int:
+    """Do the task that the state describes."""
+    if s.accuracy:
+        refit(s, s.target, s.accuracy, s.cutoff)
+        return 0
+    fill(s.seen_values, -np.inf, REMEMBERED)
+    goal, limit = s.values[s.target], s.limit
+    s.values[BEST], s.stride, s.n_barred = np.inf, 100 * s.k, 0
+    if s.source >= 0:
+        copy_fit(s, CURRENT, s.source)
+    else:
+        assign(s.theta[CURRENT], 0.0, s.theta[s.target], s.q * s.m)
+        fill(s.chosen[CURRENT], 0.0, s.n_groups)
+        fill(s.chosen[CURRENT], 1.0, s.n_forced)
+        for _ in range(s.k - s.n_forced):
+            s.chosen[CURRENT, s.n_forced + int(uniform(s) * (s.n_groups - s.n_forced))] = 1.0
+        s.values[CURRENT] = np.inf
+    if s.source != s.target and goal < np.inf:
+        _note(s, ~key_of(s, s.target), 0.0)
+    stalled = 0
+    while True:
+        _descend(s, s.patience > 0 and s.values[BEST] == np.inf)
+        value, stalled = s.values[CURRENT], stalled + 1
+        if value < s.values[BEST] - tolerance(s, value):
+            copy_fit(s, BEST, CURRENT)
+            stalled = 0
+        best = smaller(goal, s.values[BEST])
+        if s.spent <= limit:
+            s.n_descents += 1
+            s.spread += smaller((value - best) / (abs(best) + tolerance(s, 0.0) + 1e-300), 0.2)
+        agrees = s.source < 0 and abs(s.values[BEST] - goal) <= tolerance(s, goal)
+        perfect = best - s.least <= tolerance(s, best)
+        if stalled >= s.patience or s.stop or s.spent > limit or agrees or perfect:
+            break
+        if not _perturb(s):
+            break
+    place = _cheapest(s)
+    s.cheapest = drop_cost(s, s.members[place]) if place < s.n_members else np.inf
+    return 0

@@ -1,153 +1,143 @@
-"""How far each addition, removal or trade would move a tableau's objective."""
+"""What the quadratic model gains by each addition or swap, from the tableau alone.
 
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import pairwise
+Let r be minus the gradient and d the pivots once a member has left. A column then gains
+``r^2 / 2d`` for each output, and a group ``r' inv(D) r / 2`` for its block D.
+"""
 
 import numpy as np
 
-from psfit import kernels
-from psfit.kernels.arrays import Floats, Indices
-from psfit.problems.sparsity import Sparsity
-from psfit.solvers.search.tableau import Tableau
+from psfit.kernels.records import (
+    Matrix,
+    Vector,
+    compiled,
+    larger,
+    running_max,
+    smaller,
+    tail,
+    vectorised,
+)
+from psfit.kernels.request import add, assign, dot, fill
+from psfit.solvers.search.cholesky import factorise, forward
+from psfit.solvers.search.state import State, spend
+from psfit.solvers.search.tableau import rescale
 
 
-@dataclass(eq=False)
-class Gains:
-    """Scores for the groups of `sparsity`, valid until the tableau changes.
+@compiled
+def drop_cost(s: State, group: int) -> float:
+    """Exact for a lone column. For a group it only says which are cheap; see `take_out`."""
+    cost = 0.0
+    for j in range(s.starts[group], s.starts[group + 1]):
+        if s.row_of[j] >= 0:
+            for a in range(s.q):
+                cost -= s.tableau[a, j] ** 2 / (2 * s.tableau[s.row_of[j], j])
+    return cost
 
-    They are exact for the quadratic model, for groups as for single columns. With bounds
-    they are estimates, which hold a newcomer within its own and leave the members free.
+
+@compiled
+def take_out(s: State, group: int) -> tuple[float, int]:
+    """Fill `without` as if a member, if not -1, had left. Gives the cost, and the rows' number."""
+    m, q, without, pivots = s.m, s.q, s.without, s.without[s.q]
+    assign(without[0], 1.0, s.tableau[0], q * m)
+    assign(pivots, 1.0, s.pivots, m)
+    cost, count = 0.0, 0
+    for j in range(s.starts[larger(group, 0)], s.starts[group + 1]):
+        if s.row_of[j] < 0:
+            continue
+        u = without[q + 1 + count]
+        assign(u, 1.0, s.tableau[s.row_of[j]], m)
+        for earlier in range(q + 1, q + 1 + count):
+            add(u, without[earlier, j], without[earlier], m)
+        scale = 1 / np.sqrt(larger(-u[j], 1e-300))
+        rescale(u, scale, pivots, scale * scale, m)
+        for a in range(q):
+            coefficient = without[a, j] * scale
+            add(without[a], coefficient, u, m)
+            cost += coefficient * coefficient / 2
+        count += 1
+    spend(s, 0.2 * m * (count + 1) * (count + q + 2))
+    return cost, count
+
+
+@vectorised
+def _column_gains(s: State, r: Matrix, d: Vector, row: int, out: Vector) -> float:
+    """Each column's gain once the one with this tableau `row`, if not -1, has left; and the best."""
+    m, floor, lower, upper, top = s.m, s.floor, s.lower, s.upper, 0.0
+    link, inverse = s.tableau[larger(row, 0)], 0.0
+    if row >= 0:
+        inverse = -1 / link[s.column_at[row]]
+    fill(out, 0.0, m)
+    for a in range(s.q):
+        slopes = r[a]
+        shift = slopes[s.column_at[row]] * inverse if row >= 0 else 0.0
+        if s.bounded:
+            for j in range(m):
+                slope, pivot = slopes[j] + link[j] * shift, d[j] + link[j] * link[j] * inverse
+                step = smaller(larger(slope / pivot, lower[j]), upper[j])
+                out[j] += step * (slope - step * pivot / 2) if pivot > floor[j] else 0.0
+                top = running_max(top, out[j])
+        else:
+            for j in range(m):
+                slope, pivot = slopes[j] + link[j] * shift, d[j] + link[j] * link[j] * inverse
+                out[j] += slope * slope / (2 * pivot) if pivot > floor[j] else 0.0
+                top = running_max(top, out[j])
+    spend(s, s.q * (0.6 * m + 30))
+    return top
+
+
+@compiled
+def _group_gain(s: State, first: int, size: int, count: int) -> float:
+    """After `take_out` of `count` rows. Bounds are left to the refit."""
+    square, solved, gain = s.square, tail(s.square, size * size), 0.0
+    for i in range(size):
+        row = tail(square, i * size)
+        assign(row, 1.0, s.blocks[first + i], i)
+        for u in range(s.q + 1, s.q + 1 + count):
+            add(row, s.without[u, first + i], tail(s.without[u], first), i)
+        row[i] = s.without[s.q, first + i]
+    factorise(square, size, tail(s.floor, first))
+    for a in range(s.q):
+        assign(solved, 1.0, tail(s.without[a], first), size)
+        forward(square, size, solved)
+        gain += dot(solved, solved, size) / 2
+    spend(s, size * (count + s.q + size / 3 + 2) * (0.1 * size + 5))
+    return gain
+
+
+@vectorised
+def largest(values: Vector, n: int) -> float:
+    top = -np.inf
+    for j in range(n):
+        top = running_max(top, values[j])
+    return top
+
+
+@compiled
+def first_above(values: Vector, n: int, bar: float) -> int:
+    """So that near ties go to the lowest column, whatever the rounding."""
+    for j in range(n):
+        if values[j] >= bar:
+            return j
+    return 0
+
+
+@compiled
+def score(s: State, place: int) -> None:
+    """Fill row `place` of `gains`, `tops` and `costs`, for that member's leaving.
+
+    The place after the last member's stands for an addition. A group's gain is at its first column.
     """
-
-    tableau: Tableau
-    sparsity: Sparsity
-    A: Floats
-    r: Floats
-    d: Floats
-    floor: Floats
-    #: The blocks ``G_gg - G_Sg' A_g``; None if every group, in the support too, is one column.
-    blocks: Floats | None
-
-    @classmethod
-    def inside(cls, tableau: Tableau) -> "Gains":
-        """Scores for the tableau's own working set."""
-        blocks, sparsity = None, tableau.sparsity
-        if sparsity.grouped:
-            rows = tableau.model.rows(tableau.active[: tableau.size])
-            blocks = kernels.condition_blocks(
-                tableau.model.blocks, tableau.A, rows, sparsity.starts
-            )
-        return cls(tableau, sparsity, tableau.A, tableau.r, tableau.d, tableau.floor, blocks)
-
-    def entries(self) -> Floats:
-        """The fall from adding each group; zero for members."""
-        if self.blocks is None and self.sparsity.box is not None:
-            self._count(2)
-            return np.maximum(self._bounded_falls(self.r, self.d), 0.0)
-        if self.blocks is None:
-            self._count(0)
-            return kernels.entry_gains(self.r, self.d, self.floor)
-        self._count(4 * self.tableau.size)
-        return self._block_gains(self.r, self.A[:0])
-
-    def trades(self, least: float = -np.inf) -> Floats:
-        """Each group's largest fall from replacing a member; -inf if it is not above `least`."""
-        if self._tabulated:
-            best = self._all_trades.max(axis=0, initial=-np.inf)
-            return np.where(best > least, best, -np.inf)
-        self._count(self.tableau.size)
-        return kernels.trade_gains(*self._arrays, least)
-
-    def partner(self, group: int, slack: float) -> int:
-        """The member best traded for `group`. Among ties the highest leaves."""
-        if self._tabulated:
-            from_highest = self._all_trades[::-1, group].copy()
-            return self.tableau.removable()[-1 - kernels.first_best(from_highest, slack)]
-        return int(self.tableau.active[kernels.best_partner(*self._arrays, group, slack)])
-
-    def table(self, groups: Indices) -> Floats:
-        """The fall from every trade for these groups, shape (removable members, groups)."""
-        if self._tabulated:
-            return self._all_trades[:, groups]
-        A, H, b, r, d, floor, slots = self._arrays
-        narrow = A.take(groups, axis=1), H, b, r[groups], d[groups], floor[groups]
-        members = self.tableau.removable()
-        table = np.full((len(members), len(groups)), -np.inf)
-        for index, row in enumerate(np.searchsorted(members, self.tableau.active[slots])):
-            table[row] = kernels.trade_gains(*narrow, slots[index : index + 1], -np.inf)
-        return table
-
-    @property
-    def _tabulated(self) -> bool:
-        """Whether the fused kernels do not apply, so that every trade is scored and kept."""
-        return self.blocks is not None or self.sparsity.box is not None
-
-    def _bounded_falls(self, r: Floats, d: Floats) -> Floats:
-        alive = d > self.floor
-        coef = self.sparsity.clipped(r / np.where(alive, d, 1.0))
-        return np.where(alive, coef * (r - coef * d / 2), -np.inf)
-
-    def _block_gains(self, r: Floats, freed: Floats) -> Floats:
-        floor, box = self.floor, self.sparsity.box
-        if box is not None:  # leave out the columns that pull towards a forbidden sign
-            floor = np.where(np.where(r > 0, box[1], box[0]) == 0, np.inf, floor)
-        assert self.blocks is not None
-        return kernels.block_gains(self.blocks, r, floor, self.sparsity.starts, freed)
-
-    @cached_property
-    def _arrays(self) -> tuple[Floats, Floats, Floats, Floats, Floats, Floats, Indices]:
-        """The kernels' arguments."""
-        tableau = self.tableau
-        return self.A, tableau.H, tableau.b, self.r, self.d, self.floor, tableau.removable_slots()
-
-    @cached_property
-    def _all_trades(self) -> Floats:
-        """Shape (removable members, groups)."""
-        members, starts = self.tableau.removable(), self.sparsity.starts
-        table = np.empty((len(members), len(self.sparsity)))
-        if self.blocks is None:
-            A, H, b, r, d, _, slots = self._arrays
-            link, coef, pivot = A[slots], b[slots, None], H[slots, slots][:, None]
-            table[:] = self._bounded_falls(r, d)  # for members that are redundant
-            falls = self._bounded_falls(r + coef / pivot * link, d + link * link / pivot)
-            table[np.searchsorted(members, self.tableau.active[slots])] = (
-                falls - coef**2 / pivot / 2
-            )
-            self._count(20 * len(slots), moves=6)
-            return table
-        freed, lost, edges = _group_exits(self.tableau, self.A)
-        for index, (a, z) in enumerate(pairwise(edges.tolist())):
-            table[index] = self._block_gains(self.r + lost[a:z] @ freed[a:z], freed[a:z])
-            self._count(20 * (z - a), moves=2)
-        table -= _halved_squares(lost, edges)[:, None]
-        table[:, np.isinf(self.floor[starts[:-1]])] = -np.inf
-        return table
-
-    def _count(self, members: int, moves: int = 1) -> None:
-        for _ in range(moves):
-            self.tableau.model.oracle.work.move(members // moves, len(self.r))
-
-
-def exit_costs(tableau: Tableau) -> Floats:
-    """The rise from dropping each of ``tableau.removable()``."""
-    members = tableau.removable()
-    if tableau.sparsity.grouped:
-        return _halved_squares(*_group_exits(tableau, tableau.A[:, :0].copy())[1:])
-    size, costs = tableau.size, np.zeros(len(tableau.r))
-    costs[tableau.active[:size]] = tableau.b[:size] ** 2 / tableau.H.diagonal()[:size] / 2
-    return costs[members]
-
-
-def _group_exits(tableau: Tableau, A: Floats) -> tuple[Floats, Floats, Indices]:
-    """`kernels.group_exits` of the removable members, and where each one's rows start."""
-    slots = tableau.active[: tableau.size].argsort()
-    firsts = tableau.sparsity.starts[[*tableau.removable(), -1]]
-    edges = np.searchsorted(tableau.active[slots], firsts)
-    slots, edges = slots[edges[0] :], edges - edges[0]
-    return *kernels.group_exits(A, tableau.H, tableau.b, slots, edges), edges
-
-
-def _halved_squares(lost: Floats, edges: Indices) -> Floats:
-    owners = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
-    return np.bincount(owners, lost * lost, len(edges) - 1) / 2
+    out, group = s.gains[place], s.members[place] if place < s.n_members else -1
+    if not s.grouped:
+        row = s.row_of[group] if group >= 0 else -1
+        s.costs[place] = drop_cost(s, group) if group >= 0 else 0.0
+        s.tops[place] = _column_gains(s, s.tableau, s.pivots, row, out)
+        return
+    s.costs[place], count = take_out(s, group)
+    _column_gains(s, s.without, s.without[s.q], -1, out)
+    for other in range(s.n_groups):
+        first, size = s.starts[other], s.starts[other + 1] - s.starts[other]
+        if size > 1 and s.floor[first] < np.inf:
+            hopeful = not s.bounded or largest(tail(out, first), size) > 0
+            fill(tail(out, first), 0.0, size)
+            out[first] = _group_gain(s, first, size, count) if hopeful else 0.0
+    s.tops[place] = largest(out, s.m)

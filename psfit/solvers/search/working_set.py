@@ -1,119 +1,297 @@
-"""The groups that the search looks at closely, and their quadratic model."""
+"""A working set: some groups, the arrays of a search among them, and its source of row sums."""
+
+from functools import cache
 
 import numpy as np
 
-from psfit import kernels
+from psfit.kernels import records
 from psfit.kernels.arrays import Floats, Indices
-from psfit.solvers.search.model import QuadraticModel
-from psfit.solvers.search.oracle import Oracle
-from psfit.solvers.search.refits import Fit
-from psfit.solvers.search.screening import ROUGH_STEPS, Screen
-
-# Up to this many entries, a single Gram row is cheap enough to fetch when it is needed.
-_CHEAP_ROW = 1_000_000
-# Up to this many columns, scanning the trades of groups is cheap too.
-_CHEAP_GROUPED = 400
-# Work below which a wider Gram block is as good as free.
-_CHEAP_BLOCK = 3e6
-# Columns at which a working set stops growing and is chosen afresh, unless k needs more.
-_WIDEST = 2048
+from psfit.kernels.records import Callback
+from psfit.kernels.request import EXPANSION, NEWTON, ROWS, Coefficients, Request
+from psfit.problems.factor import LARGEST_FACTOR
+from psfit.solvers.search import descent
+from psfit.solvers.search.constants import (
+    CACHED_ENTRIES,
+    CHEAP_ROW,
+    GRACE,
+    HESSIAN_ENTRIES,
+    MEMORY,
+    REMEMBERED,
+    SPARE_GROUPS,
+)
+from psfit.solvers.search.state import FINISH, RETURN, SIZES, State
+from psfit.solvers.sums.in_memory import CompiledSums, dense_columns
+from psfit.solvers.sums.local import Point
+from psfit.solvers.sums.row_sums import Fit, RowSums
 
 
 class WorkingSet:
-    """Grows by the best-scored groups, so that Gram entries already reduced stay useful."""
+    """The groups `ids`, with room for the fits of `n_sizes` sizes; without any, for a refit."""
 
-    def __init__(self, oracle: Oracle, *, restricted: bool, swaps: bool) -> None:
-        self._oracle, self._all = oracle, oracle.problem.sparsity
-        self._restricted, self._swaps = restricted, swaps
-        self._model: QuadraticModel | None = None
-        self._problem = oracle.problem
-        self.screen = Screen(oracle)
-        self.sparsity = self._all.restrict(np.zeros(0, np.intp))
+    def __init__(
+        self, sums: RowSums, ids: Indices, n_sizes: int = 0, twin: "WorkingSet | None" = None
+    ) -> None:
+        """A `twin` on the same groups lends its columns and its Gram matrix, for another thread."""
+        problem, whole = sums.problem, sums.problem.by_feature
+        self.sums, self.n_sizes, self.cancelled = sums, n_sizes, False
+        self.sparsity = sparsity = whole if len(ids) == len(whole) else whole.restrict(ids)
+        self._q, self._lead = q, _ = problem.n_outputs, min(len(problem.null_theta), 1)
+        #: The problem's own numbers for the coefficients, shape (features, outputs).
+        self.columns = q * sparsity.columns[:, None] + np.arange(q)
+        self._errors: list[BaseException] = []
+        self._intercept_row = np.zeros(0)
+        self.gram: Floats | None = None
+        self.state = state = self._new_state()
+        if twin is None and n_sizes:
+            sums.coordinator.announce("keep", self.columns.ravel())
+        self.Z = twin.Z if twin else None
+        if sums.local:
+            objective = sums.local.restricted(self.columns.ravel())
+            self.Z = self.Z if twin else dense_columns(objective)
+        state.set(
+            pause=Callback(self._pause, self._errors),
+            row_sums=Callback(self._answer, self._errors)
+            if self.Z is None
+            else CompiledSums(objective, self.Z, state.request),
+        )
+        self.take_ridge()
+        if n_sizes:
+            self._add_tableau()
+        if twin and twin.gram is not None:
+            self._take_gram(twin.gram)
 
-    def __len__(self) -> int:
-        return len(self.sparsity)
+    def _new_state(self) -> State:
+        problem, sparsity, work = self.sums.problem, self.sparsity, self.sums.work
+        q, lead, slots = self._q, self._lead, SIZES + self.n_sizes if self.n_sizes else 1
+        m, n_groups = lead + len(sparsity.columns), lead + len(sparsity)
+        # A smaller size starts from a larger one, and a refit has every column.
+        size = lead + sparsity.widest_support if self.n_sizes else m
+        starts = np.concatenate([np.arange(lead), lead + sparsity.starts])
+        n_hessians = 1 if problem.quadratic or q * size * size > HESSIAN_ENTRIES else q
+        n_hessians *= size <= LARGEST_FACTOR + lead
+        box = np.full((2, m), [[-np.inf], [np.inf]])
+        if bounded := sparsity.box is not None:
+            box[:, lead:] = sparsity.box
+        intercepts = np.zeros(q)
+        intercepts[: len(problem.null_theta)] = problem.null_theta
+        request = Request(
+            m=m,
+            q=q,
+            n_groups=n_groups,
+            starts=starts,
+            widest=int(sparsity.sizes.max()) if sparsity.grouped else 1,
+            point=Coefficients(places=np.empty(size, np.intp), theta=np.empty(q * size)),
+            gradient=np.empty(q * m),
+            n_hessians=n_hessians,
+            hessian=np.empty(n_hessians * size * size),
+        )
+        return State(
+            request=request,
+            m=m,
+            q=q,
+            lead=lead,
+            n_groups=n_groups,
+            n_forced=lead + sparsity.n_forced if self.n_sizes else n_groups,
+            starts=starts,
+            group_of=np.arange(n_groups).repeat(np.diff(starts)) if sparsity.grouped else starts,
+            ridge=np.zeros(m),
+            lower=box[0],
+            upper=box[1],
+            bounded=bounded,
+            grouped=sparsity.grouped,
+            quadratic=problem.quadratic,
+            exact=problem.quadratic and not bounded,
+            softmax=problem.softmax,
+            self_concordant=problem.self_concordant,
+            smoothing=problem.smoothing,
+            null_intercepts=intercepts - problem.softmax * intercepts.sum() / q,
+            null_value=problem.null_objective,
+            least=problem.least_objective,
+            per_evaluation=work.per_evaluation,
+            per_column=work.per_column,
+            per_entry=work.per_entry,
+            theta=np.zeros((slots, q * m)),
+            chosen=np.zeros((slots, n_groups)),
+            values=np.full(slots, np.inf),
+            converged=np.zeros(slots),
+            vectors=np.zeros((8, q * size)),
+            factors=np.empty((q if bounded and n_hessians else n_hessians) * size * size),
+            pairs=np.empty((2 * MEMORY, q * size)),
+            weights=np.empty((2, MEMORY)),
+        )
 
-    @property
-    def covers_all(self) -> bool:
-        """Whether no group is outside."""
-        return len(self) == len(self._all)
+    def _add_tableau(self) -> None:
+        state, request, problem = self.state, self.state.request, self.sums.problem
+        m, q, size, widest = state.m, state.q, len(request.point.places), request.widest
+        k, cached = self._lead + self.sparsity.k, CACHED_ENTRIES // m * problem.quadratic
+        capacity = min(m, max(2 * size + SPARE_GROUPS, cached))
+        request.set(
+            centre=Coefficients(places=np.empty(size, np.intp), theta=np.empty(q * size)),
+            wanted=np.empty(capacity, np.intp),
+            blocks=np.ones((m, widest)),
+            rows=np.empty((capacity, m)),
+        )
+        state.set(
+            keys=_keys(state.n_groups.bit_length()),
+            centre=-1,
+            gradient=np.empty((q, m)),
+            cached=np.full(m, -1),
+            capacity=capacity,
+            per_move=problem.quadratic * self.sums.work.per_entry * m,
+            tableau=np.zeros((q + size, m)),
+            pivots=np.empty(m),
+            blocks=np.empty((m, widest)),
+            floor=np.empty(m),
+            row_of=np.empty(m, np.intp),
+            column_at=np.empty(q + size, np.intp),
+            members=np.empty(k + 1, np.intp),
+            gains=np.empty((k + 1, m)),
+            tops=np.empty(k + 1),
+            costs=np.empty(k + 1),
+            without=np.empty((q + 1 + widest, m)),
+            square=np.empty(widest * (widest + 1)),
+            barred=np.empty(k, np.intp),
+            seen=np.zeros(REMEMBERED, np.intp),
+            seen_values=np.empty(REMEMBERED),
+        )
+        if problem.quadratic and not state.grouped:  # the first pass has its expansion
+            state.gradient[:], state.centre = problem.null_gradient[self.columns].T, 0
 
-    def begin(self, fit: Fit) -> None:
-        """Choose the first set, about `fit`: everything, if screening would cost more."""
-        work, k, p = self._oracle.work, self._all.k, len(self._all.columns)
-        few = 3 * self._all.widest_support + (120 if self._oracle.quadratic else 32)
-        # Scoring the trades of groups costs far more than fetching their rows.
-        cheap_rows = work.height * p <= _CHEAP_ROW and self._swaps
-        cheap_rows &= not self._all.grouped or p <= _CHEAP_GROUPED
-        block_cost = work.product_cost(self._all.widest_support, 2 * self._all.widest_support)
-        if not self._restricted or p <= min(few, _WIDEST) or cheap_rows:
-            scores, size = np.zeros(len(self._all)), len(self._all)
-        elif block_cost > ROUGH_STEPS * work.evaluation_cost(p):
-            # Beside so large a Gram block, passes are cheap, and a better guess saves a round.
-            scores, size = self.screen.by_newton_step(fit), 3 * k // 2 + 8
+    def take_ridge(self) -> None:
+        """Take up the ridge of the sums' problem. Every fit must then be made again."""
+        state = self.state
+        state.ridge[self._lead :] = self.sums.problem.ridge[self.columns[:, 0]]
+        state.values[:], state.n_sweeps = np.inf, 1 << 40
+        state.centre = state.centre if state.quadratic else -1
+
+    def form_gram(self, earlier: "WorkingSet | None") -> None:
+        """Fetch a quadratic's whole Gram matrix at once, unless its rows are cheap one by one."""
+        sums, columns, m = self.sums, self.columns, self.state.m
+        few = m <= 4 * self.sparsity.widest_support + 4 * SPARE_GROUPS
+        if not sums.problem.quadratic or not (
+            few or (sums.work.height * m > CHEAP_ROW and m <= LARGEST_FACTOR)
+        ):
+            return
+        new, null = np.ones(m, dtype=bool), sums.null.point
+        if earlier and earlier.gram is not None:
+            new[kept := self._places_of(earlier)] = False
+        if 2 * new.sum() > m:
+            sums.work.product(m // 2, m)
+            gram = sums.coordinator.sum("hessian_rows", null, None, columns.ravel())
         else:
-            free_columns = np.sqrt(2 * _CHEAP_BLOCK / work.per_gram_entry)
-            scores = self.screen.by_gradient(self._oracle.gradient(fit), 1.0, fit.ids)
-            free_columns = min(free_columns, _CHEAP_GROUPED) if self._all.grouped else free_columns
-            size = max(2 * k + 8, int(free_columns * len(self._all) / p))
-        self.extend(scores, size - len(fit.ids), fit.ids)
+            assert earlier
+            sums.work.product(int(new.sum()), m)
+            gram = np.empty((m, m))
+            gram[np.ix_(kept, kept)] = earlier.gram
+            gram[new] = sums.coordinator.sum(
+                "hessian_rows", null, columns[new].ravel(), columns.ravel()
+            )
+            gram[:, new] = gram[new].T
+        self._take_gram(np.ascontiguousarray(gram))
 
-    def core(self, promise: Floats) -> Indices:
-        """Positions of the most promising groups, as many as the ADMM should iterate on."""
-        return kernels.top_k(promise, 6 * self._all.k if self._restricted else len(promise))
+    def _take_gram(self, gram: Floats) -> None:
+        state, m = self.state, len(gram)
+        self.gram = gram
+        state.request.set(rows=gram, n_rows=m)
+        state.set(cached=np.arange(m), capacity=m, per_move=0.0, centre=0)
+        state.gradient[:] = self.sums.problem.null_gradient[self.columns].T
+        within = state.starts[state.group_of[:m], None] + np.arange(state.request.widest)
+        state.request.blocks[:] = gram[np.arange(m)[:, None], np.minimum(within, m - 1)]
 
-    def can_double(self, budget: float) -> bool:
-        """Whether a set twice as wide would leave most of `budget` for searching it."""
-        width = 2 * len(self.sparsity.columns)
-        affordable = self._oracle.work.product_cost(width // 2, width) <= budget / 3
-        return affordable and width <= _WIDEST and not self.covers_all
+    def _places_of(self, earlier: "WorkingSet") -> Indices:
+        return self.sparsity.entries(self.sparsity.locate(earlier.sparsity.ids))
 
-    def extend(self, scores: Floats, count: int, support: Indices) -> None:
-        """Add the groups `support`, and the `count` best-scored of those outside."""
-        if len(self.sparsity.columns) > max(_WIDEST, 6 * self._all.widest_support):
-            self._clear()
-        kept, scores = np.union1d(self.sparsity.ids, support), scores.copy()
-        scores[kept] = -np.inf
-        self.sparsity = self._all.restrict(np.union1d(kept, kernels.top_k(scores, count)))
-        self._oracle.focus(self.sparsity.columns)
+    def take_fits(self, earlier: "WorkingSet") -> None:
+        """Those of a set that this one contains."""
+        own, old, lead = self.state, earlier.state, np.arange(self._lead)
+        groups = np.concatenate([lead, self._lead + self.sparsity.locate(earlier.sparsity.ids)])
+        places = np.concatenate([lead, self._lead + self._places_of(earlier)])
+        own.chosen[:, groups], own.values[:], own.converged[:] = (
+            old.chosen,
+            old.values,
+            old.converged,
+        )
+        own.theta.reshape(-1, own.m)[:, places] = old.theta.reshape(-1, old.m)
 
-    def replace(self, scores: Floats, support: Indices) -> None:
-        """Choose a set of the same size afresh."""
-        count = len(self) - len(support)
-        self._clear()
-        self.extend(scores, count, support)
+    def put(self, row: int, ids: Indices, start: Point) -> None:
+        """Make the groups `ids` a fit that has yet to be made, from the coefficients of `start`."""
+        state, lead = self.state, len(self.sums.problem.null_theta)
+        state.chosen[row], state.theta[row], state.values[row] = 0.0, 0.0, np.inf
+        state.chosen[row, : self._lead] = state.chosen[
+            row, self._lead + self.sparsity.locate(ids)
+        ] = 1.0
+        theta = state.theta[row].reshape(self._q, -1)
+        theta[:lead, :1] = start.theta[:lead, None]
+        if len(start.columns):
+            _, own, theirs = np.intersect1d(self.columns, start.columns, True, True)
+            theta[own % self._q, self._lead + own // self._q] = start.theta[lead + theirs]
 
-    def _clear(self) -> None:
-        self._model, self.sparsity = None, self._all.restrict(np.zeros(0, np.intp))
-        self.screen.forget()
+    def ids(self, row: int) -> Indices:
+        """The groups of a fit."""
+        return self.sparsity.ids[self.state.chosen[row, self._lead :] > 0]
 
-    def model(self, fit: Fit, *, whole: bool = True) -> QuadraticModel:
-        """The quadratic model about `fit`; `whole` if many of its rows will be needed."""
-        earlier = model = self._model
-        moved = not self._oracle.quadratic and (not earlier or earlier.expansion.fit is not fit)
-        moved |= self._problem is not self._oracle.problem
-        self._problem = self._oracle.problem
-        if model is None or moved or model.sparsity is not self.sparsity:
-            model = self._model = QuadraticModel(self._oracle, self.sparsity, fit)
-        if (whole or self._oracle.quadratic) and not self._fetches_rows():
-            model.complete(earlier)
-        return model
+    def fit(self, row: int) -> Fit:
+        """A fit in the problem's own terms."""
+        state, groups = self.state, self.state.chosen[row].nonzero()[0]
+        places = (
+            state.chosen[row][state.group_of[: state.m]].nonzero()[0] if state.grouped else groups
+        )
+        point = self.point(places, state.theta[row].reshape(self._q, -1)[:, places])
+        ids = self.sparsity.ids[groups[self._lead :] - self._lead]
+        return Fit(ids, point, float(state.values[row]), bool(state.converged[row]))
 
-    def known_gram(self, columns: Indices) -> Floats | None:
-        """A quadratic objective's matrix on these columns, if the search has already formed it."""
-        model, oracle = self._model, self._oracle
-        current = oracle.quadratic and self._problem is oracle.problem
-        if not (model and current) or model.gram is None:
-            return None
-        own = model.sparsity.columns
-        if np.array_equal(columns, own):
-            return model.gram
-        places = np.flatnonzero(np.isin(own, columns))
-        return model.gram[np.ix_(places, places)] if np.array_equal(own[places], columns) else None
+    def point(self, places: Indices, theta: Floats, smoothing: float | None = None) -> Point:
+        """For theta of shape (outputs, places). Softmax holds its last intercept at zero."""
+        lead, problem = self._lead, self.sums.problem
+        intercepts = theta[:-1, :lead] - theta[-1, :lead] if problem.softmax else theta[:, :lead]
+        flat = np.concatenate([intercepts.ravel(), theta[:, lead:].T.ravel()])
+        return Point(self.columns[places[lead:] - lead].ravel(), flat, smoothing)
 
-    def _fetches_rows(self) -> bool:
-        """Whether Gram rows come one at a time, because the search will need few of them."""
-        width = len(self.sparsity.columns)
-        many = width > 6 * self._all.widest_support + 256
-        cheap = self._oracle.work.height * width <= _CHEAP_ROW
-        return not self._swaps or (many and (cheap or width > 2 * _WIDEST))
+    def run(self, **task: float) -> float:
+        """Do a task of the `State`, and give the work that it took."""
+        state = self.state
+        state.set(spent=0.0, next_pause=0.0, n_descents=0, spread=0.0, **task)
+        if records.run(descent.search, state):
+            raise self._errors.pop()
+        return state.spent
+
+    def _pause(self) -> None:
+        driver = self.sums.driver
+        late = driver.overtime()
+        self.state.stop = RETURN if self.cancelled or late > GRACE else FINISH * (late >= 0)
+        if driver.checkpoint:
+            driver.checkpoint.tick()
+
+    def _answer(self) -> None:
+        """Answer the request with sums from all ranks."""
+        request, lead, q = self.state.request, self._lead, self._q
+        ask, kind, m = self.sums.coordinator.sum, request.kind, request.m
+        model = request.point if kind < EXPANSION else request.centre
+        size, rounded = model.size, kind < EXPANSION and self.state.smoothing
+        if kind >= EXPANSION and self.state.quadratic:
+            point = self.sums.null.point
+        else:
+            theta = model.theta[: q * size].reshape(q, size)
+            point = self.point(model.places[:size], theta, request.smoothing if rounded else None)
+        if kind == ROWS:
+            wanted = request.wanted[: request.n_wanted]
+            rows, own = request.rows[request.n_rows :][: len(wanted)], wanted >= lead
+            if own.any():
+                left = self.columns[wanted[own] - lead].ravel()
+                rows[own, lead:] = ask("hessian_rows", point, left, self.columns.ravel())
+            if lead:
+                rows[~own], rows[:, 0] = self._intercept_row, self._intercept_row[wanted]
+        elif kind == EXPANSION:
+            total = ask("expansion", point, self.columns.ravel(), self.sparsity.starts)
+            request.gradient[: q * m], request.blocks[:] = total[:q].ravel(), total[q + 1 :].T
+            self._intercept_row = total[q]
+        else:
+            total = ask("newton_terms", point, request.n_hessians if kind == NEWTON and size else 0)
+            request.value, request.gradient[: q * size] = total[0], total[1 : 1 + q * size]
+            request.hessian[: len(total) - 1 - q * size] = total[1 + q * size :]
+        self._pause()
+
+
+@cache
+def _keys(bits: int) -> Indices:
+    return np.random.default_rng(0).integers(1 << 62, size=1 << bits)

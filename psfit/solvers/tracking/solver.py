@@ -5,19 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from psfit.comm.base import Communicator
+from psfit.comm.coordinator import Coordinator
 from psfit.comm.network import Network
-from psfit.comm.team import Team
 from psfit.kernels.arrays import Floats
 from psfit.problems.consensus import ConsensusProblem
-from psfit.problems.problem import Outline, Problem
+from psfit.problems.problem import Problem, ProblemSummary
 from psfit.solvers.driver import Driver
 from psfit.solvers.on_graph import OnGraph
 from psfit.solvers.result import Result
-from psfit.solvers.search.differences import DifferenceShard
-from psfit.solvers.search.oracle import Oracle
-from psfit.solvers.search.perturbation import EFFORTS
-from psfit.solvers.search.refinement import refine
-from psfit.solvers.search.shard import Point, Shard
+from psfit.solvers.search.search import refine
+from psfit.solvers.sums.differences import DifferenceSums
+from psfit.solvers.sums.local import LocalSums, Point
+from psfit.solvers.sums.row_sums import RowSums
 from psfit.solvers.tracking.iteration import Scales, Tracking
 
 
@@ -35,7 +34,7 @@ class TrackingAL(OnGraph):
     drop_rate : float
         The chance that a link is down in a round, to simulate a lossy network.
     swaps : bool
-        Trade features in and out after the agents have agreed on a support. With
+        Swap features in and out after the agents have agreed on a support. With
         ``effort="high"`` the support is perturbed as well.
     tol : float
         Bound on each agent's relative distance from its sparse point and from its neighbours.
@@ -47,15 +46,15 @@ class TrackingAL(OnGraph):
         self, problem: Problem | ConsensusProblem, comm: Communicator, driver: Driver
     ) -> Result:
         """The same result on every agent. Collective."""
-        shard: Shard | DifferenceShard
-        outline: Outline
+        local: LocalSums | DifferenceSums
+        summary: ProblemSummary
         if isinstance(problem, Problem):
             with comm.agreed():
                 if not problem.local.loss.separable:
                     raise ValueError(
                         "TrackingAL cannot fit the Cox loss, whose risk sets need all ranks"
                     )
-            shard, outline = Shard(problem.local), problem
+            local, summary = LocalSums(problem.local), problem
         else:
             with comm.agreed():
                 if not problem.smooth:
@@ -63,42 +62,44 @@ class TrackingAL(OnGraph):
                         "TrackingAL needs value and gradient callables; "
                         "BiCADMM solves CVXPY objectives"
                     )
-            shard, outline = DifferenceShard.prepare(problem, comm)
+            local, summary = DifferenceSums.prepare(problem, comm)
 
-        sparsity = outline.sparsity
-        numbers = max(2 * len(outline.ridge), (sparsity.widest_support + 2) ** 2)
+        sparsity = summary.sparsity
+        numbers = max(2 * len(summary.ridge), (sparsity.widest_support + 2) ** 2)
         with self._network(comm, driver, numbers) as network:
             with driver.phase("tracking"):
-                votes, exhausted = self._track(shard, outline, network, driver)
-            team = Team(network, shard.routines())
-            effort = EFFORTS["normal"] if driver.control.effort == "high" else None
-            return team.lead(
+                votes, exhausted = self._track(local, summary, network, driver)
+            coordinator = Coordinator(network, local.routines())
+            return coordinator.run_on_root(
                 lambda: refine(
-                    Oracle(outline, team),
-                    driver,
+                    RowSums(summary, coordinator, driver),
                     sparsity.largest(votes),
                     "tracking",
                     swaps=self.swaps,
-                    effort=effort,
+                    perturb=driver.control.effort == "high",
                     exhausted=self if exhausted else None,
                 )
             )
 
     def _track(
-        self, shard: Shard | DifferenceShard, outline: Outline, network: Network, driver: Driver
+        self,
+        local: LocalSums | DifferenceSums,
+        summary: ProblemSummary,
+        network: Network,
+        driver: Driver,
     ) -> tuple[Floats, bool]:
         """The sum of the agents' votes for a support, and whether the iterations ran out."""
-        sparsity = outline.sparsity
+        sparsity = summary.sparsity
         if sparsity.k in (sparsity.n_forced, len(sparsity)):
             return np.zeros(len(sparsity.columns)), False
-        ridge = outline.ridge_in_theta(sparsity.columns) / network.size
+        ridge = summary.ridge_in_theta(sparsity.columns) / network.size
 
         def gradient(theta: Floats) -> Floats:
-            return shard.slope(Point(sparsity.columns, theta)) + ridge * theta
+            return local.slope(Point(sparsity.columns, theta)) + ridge * theta
 
-        start = np.append(outline.null_theta, np.zeros(len(sparsity.columns)))
+        start = np.append(summary.null_theta, np.zeros(len(sparsity.columns)))
         scales = Scales.measure(gradient, start, network)
-        tracking = Tracking(gradient, starting_point(outline, driver), sparsity, network, scales)
+        tracking = Tracking(gradient, starting_point(summary, driver), sparsity, network, scales)
         tracking.run(driver, self.tol, self.max_iter)
         with network.agreed():
             if tracking.failure:
@@ -110,8 +111,8 @@ class TrackingAL(OnGraph):
         return total[:-2], bool(total[-2])
 
 
-def starting_point(outline: Outline, driver: Driver) -> Floats:
+def starting_point(summary: ProblemSummary, driver: Driver) -> Floats:
     """Theta of the null model, with the coefficients of a warm start if there is one."""
     start = driver.control.start
-    coef = np.zeros(len(outline.sparsity.columns)) if start is None else outline.internal(start)
-    return np.append(outline.null_theta, coef)
+    coef = np.zeros(len(summary.sparsity.columns)) if start is None else summary.internal(start)
+    return np.append(summary.null_theta, coef)

@@ -15,7 +15,7 @@ from psfit.kernels.device import to_host
 T = TypeVar("T")
 
 
-class Team:
+class Coordinator:
     """Named routines that every rank holds, run at rank 0's request."""
 
     def __init__(self, comm: Communicator, routines: Mapping[str, Callable[..., Any]]) -> None:
@@ -29,24 +29,24 @@ class Team:
         """
         if self._comm.size == 1:
             return to_host(self._routines[name](*args))
-        return self._serve(*self._comm.broadcast(("sum", name, args)))
+        return self._answer(*self._comm.broadcast(("sum", name, args)))
 
     def announce(self, name: str, *args: Any) -> None:
         """Run a routine that has no answer, but changes what later requests mean or cost."""
-        Team.sum(self, name, *args)
+        Coordinator.sum(self, name, *args)
 
     def together(self, name: str, *args: Any) -> Any:
         """Rank 0's result of a routine that communicates, and agrees on errors, by itself."""
-        return self._serve(*self._comm.broadcast(("together", name, args)))
+        return self._answer(*self._comm.broadcast(("together", name, args)))
 
-    def lead(self, leader: Callable[[], T]) -> T:
-        """Run `leader` on rank 0 while the others serve it. All get its result, or its error."""
+    def run_on_root(self, task: Callable[[], T]) -> T:
+        """Run `task` on rank 0 while the others serve it. All get its result, or its error."""
         if self._comm.size == 1:
-            return leader()
+            return task()
         if self._comm.rank > 0:
-            return self._follow()
+            return self._serve()
         try:
-            result = leader()
+            result = task()
         except Exception as error:
             if is_shared(error):
                 raise
@@ -55,7 +55,7 @@ class Team:
         self._comm.broadcast(("done", "", (result,)))
         return result
 
-    def _follow(self) -> Any:
+    def _serve(self) -> Any:
         while True:
             request: Any = self._comm.broadcast(None)
             kind, name, args = request
@@ -63,9 +63,9 @@ class Team:
                 return args[0]
             if kind == "failed":
                 raise self._comm.shared_error(None)
-            self._serve(kind, name, args)
+            self._answer(kind, name, args)
 
-    def _serve(self, kind: str, name: str, args: tuple[Any, ...]) -> Any:
+    def _answer(self, kind: str, name: str, args: tuple[Any, ...]) -> Any:
         if kind == "together":
             return self._routines[name](*args)
         return self._comm.answer(lambda: self._routines[name](*args))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,15 +9,15 @@ import numpy as np
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.consensus import ConsensusProblem
-from psfit.problems.problem import Outline
-from psfit.solvers.search.shard import Point
+from psfit.problems.problem import ProblemSummary
+from psfit.solvers.sums.local import Point
 
 _STEP = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
-class DifferenceShard:
-    """Answers the requests of a `Shard`, taking each Hessian row from one more gradient."""
+class DifferenceSums:
+    """Answers the requests of a `LocalSums`, taking each Hessian row from one more gradient."""
 
     problem: ConsensusProblem
     size: int
@@ -26,12 +25,12 @@ class DifferenceShard:
     @classmethod
     def prepare(
         cls, problem: ConsensusProblem, comm: Communicator
-    ) -> tuple["DifferenceShard", Outline]:
-        """This agent's shard, and what all agents know of the problem. Collective."""
+    ) -> tuple["DifferenceSums", ProblemSummary]:
+        """This agent's local, and what all agents know of the problem. Collective."""
         sparsity = problem.agreed_sparsity(comm)
         size = len(sparsity.columns)
         total = comm.sum_of(lambda: np.append(*problem.evaluate(np.zeros(size))), 1 + size)
-        outline = Outline(
+        summary = ProblemSummary(
             sparsity=sparsity,
             ridge=np.zeros(size),
             quadratic=False,
@@ -42,20 +41,23 @@ class DifferenceShard:
             n_samples=0,
             entries=0,
         )
-        return cls(problem, size), outline
+        return cls(problem, size), summary
 
     def routines(self) -> dict[str, Callable[..., Any]]:
-        """The requests that a team can make, by name."""
-        served = self.derivatives, self.hessian_times, self.moments, self.gram, self.blocks
+        """The requests that a coordinator can make, by name."""
+        served = self.keep, self.newton_terms, self.expansion, self.hessian_rows
         return {routine.__name__: routine for routine in served}
 
-    def derivatives(self, point: Point, with_hessian: bool) -> Floats:
+    def keep(self, columns: Indices) -> Floats:
+        return np.zeros(0)
+
+    def newton_terms(self, point: Point, n_hessians: int) -> Floats:
         value, gradient = self.problem.evaluate(self._x(point))
         parts = [np.array([value]), gradient[point.columns]]
-        if with_hessian:
+        if n_hessians:
             size = len(point.columns)
             parts.append(
-                self.gram(point, None, point.columns).ravel()
+                self.hessian_rows(point, None, point.columns).ravel()
                 if value < np.inf
                 else np.zeros(size * size)
             )
@@ -64,23 +66,20 @@ class DifferenceShard:
     def slope(self, point: Point) -> Floats:
         return self.problem.slope(self._x(point))[point.columns]
 
-    def hessian_times(self, point: Point, direction: Floats) -> Floats:
-        x, move = self._x(point), self._x(Point(point.columns, direction))
-        step = _STEP * max(1.0, float(np.abs(x).max())) / max(float(np.abs(move).max()), 1e-300)
-        return (self.problem.slope(x + step * move) - self.problem.slope(x))[point.columns] / step
+    def expansion(self, point: Point, columns: Indices, starts: Indices) -> Floats:
+        sizes = np.diff(starts)
+        sums = np.zeros((2 + sizes.max(), len(columns)))
+        sums[0] = self.problem.slope(self._x(point))[columns]
+        for j, (group, row) in enumerate(
+            zip(np.arange(len(sizes)).repeat(sizes), self._rows(point, columns), strict=True)
+        ):
+            sums[2 : 2 + sizes[group], j] = row[columns[starts[group] : starts[group + 1]]]
+        return sums
 
-    def moments(self, point: Point, columns: Indices) -> Floats:
-        diagonal = [row[j] for j, row in zip(columns, self._rows(point, columns), strict=True)]
-        return np.array([diagonal, self.problem.slope(self._x(point))[columns]])
-
-    def gram(self, point: Point, left: Indices | None, right: Indices) -> Floats:
-        block = np.array([row[right] for row in self._rows(point, right if left is None else left)])
+    def hessian_rows(self, point: Point, left: Indices | None, columns: Indices) -> Floats:
+        rows = self._rows(point, columns if left is None else left)
+        block = np.array([row[columns] for row in rows])
         return (block + block.T) / 2 if left is None else block
-
-    def blocks(self, point: Point, columns: Indices, starts: Indices) -> Floats:
-        return np.concatenate(
-            [self.gram(point, None, columns[a:z]).ravel() for a, z in pairwise(starts)]
-        )
 
     def _x(self, point: Point) -> Floats:
         x = np.zeros(self.size)

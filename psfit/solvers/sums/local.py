@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from psfit.kernels.arrays import Floats, Indices
-from psfit.problems.curvature import Curvature, OutputCurvature, RowCurvature
+from psfit.problems.curvature import Curvature
 from psfit.problems.losses.base import Terms
 from psfit.problems.objective import LocalObjective
 
@@ -30,40 +29,43 @@ class Point:
         return self.columns.tobytes(), self.theta.tobytes(), self.smoothing
 
 
-class Shard:
+class LocalSums:
     """Answers requests about a local objective, remembering what successive ones share.
 
     Requests come from the host. The answers stay on the objective's device until they are summed.
     """
 
     def __init__(self, objective: LocalObjective) -> None:
-        self._objective = self._focus = objective
+        self._objective = self._working = objective
         self._device = objective.device
-        self._focus_key = np.arange(objective.design.shape[1]).tobytes()
+        self._working_key = np.arange(objective.design.shape[1]).tobytes()
         self._place: Indices | None = None
         self._support: tuple[bytes, LocalObjective] | None = None
         self._terms: tuple[Any, Terms] | None = None
         self._product: tuple[Any, Floats] | None = None
 
     def routines(self) -> dict[str, Callable[..., Any]]:
-        """The requests that a team can make, by name."""
-        served = self.derivatives, self.hessian_times, self.gradients, self.moments, self.sketch
-        others = self.gram, self.blocks, self.focus, self.in_intercepts
-        return {routine.__name__: routine for routine in (*served, *others)}
+        """The requests that a coordinator can make, by name."""
+        for_search = self.keep, self.newton_terms, self.expansion, self.hessian_rows, self.gradients
+        for_proofs = self.derivatives, self.in_intercepts, self.gradient_on, self.gram
+        return {routine.__name__: routine for routine in (*for_search, *for_proofs)}
 
-    def focus(self, columns: Indices) -> Floats:
+    def keep(self, columns: Indices) -> Floats:
         """Prepare for many requests about these columns. There is nothing to sum."""
-        self._focus, self._support = self._objective, None  # frees the old copies first
-        self._focus, self._focus_key = self._objective.restrict(columns, "focus"), columns.tobytes()
-        self._place = np.full(self._objective.design.shape[1], -1)
+        self._working, self._support = self._objective, None  # frees the old copies first
+        self._working = self._objective.restrict(columns, "working set")
+        self._working_key, self._place = (
+            columns.tobytes(),
+            np.full(self._objective.design.shape[1], -1),
+        )
         self._place[columns] = np.arange(len(columns))
         return np.zeros(0)
 
     def restricted(self, columns: Indices) -> LocalObjective:
         """The objective on these columns alone."""
         key = columns.tobytes()
-        if key == self._focus_key:
-            return self._focus
+        if key == self._working_key:
+            return self._working
         if self._support is None or self._support[0] != key:
             self._support = None
             source, places = self._source(columns)
@@ -105,11 +107,6 @@ class Shard:
         objective, device = self.restricted(point.columns), self._device
         return device.get(objective.gradient(objective.row_terms(device.put(point.theta))[1]))
 
-    def hessian_times(self, point: Point, direction: Floats) -> Floats:
-        """The product of the Hessian in theta with `direction`."""
-        objective = self.restricted(point.columns)
-        return objective.hessian_times(self._curvatures(point), self._device.put(direction))
-
     def gradients(self, points: list[Point]) -> Floats:
         """The gradient in every coefficient at each point, as rows, in one pass over X."""
         design, xp = self._objective.design, self._device.xp
@@ -118,67 +115,72 @@ class Shard:
             return xp.stack([design.transposed_times(part) for part in slopes])
         return design.transposed_times(xp.stack(slopes))
 
-    def moments(self, point: Point, columns: Indices | None) -> Floats:
-        """Over the intercepts and `columns`: the Hessian's rows for the intercepts, its diagonal
-        (on the columns only) and the gradient. The diagonal over all columns may be rough.
+    def newton_terms(self, point: Point, n_hessians: int) -> Floats:
+        """The value, gradient and Hessians of a `Request`, end to end."""
+        objective, xp = self.restricted(point.columns), self._device.xp
+        value, slopes, _ = self._row_terms(point)
+        parts = [value[None], objective.gradient_by_output(slopes).ravel()]
+        if n_hessians:
+            curvature, one = self._curvatures(point), objective.one_output()
+            each = curvature.by_output() if n_hessians > 1 else [curvature.shared()]
+            parts += [one.hessian(own).ravel() for own in each]
+        return xp.concatenate(parts)
+
+    def expansion(self, point: Point, columns: Indices, starts: Indices) -> Floats:
+        """On the features of `columns`, after any intercept, as rows: each output's gradient, the
+        shared Hessian's row for the intercept, and a `Request`'s blocks, transposed.
         """
-        objective, (_, slopes, curvature) = self._objective, self._row_terms(point)
-        design, lead = (
-            objective.design if columns is None else self._view(columns),
-            objective.n_intercepts,
-        )
-        sums = self._device.xp.zeros((lead + 2, lead + design.shape[1]))
-        for index, changes in enumerate(objective.along_intercepts(curvature)):
-            sums[index, :lead] = objective.in_intercepts(changes)
-        sums[lead + 1, :lead] = objective.in_intercepts(slopes)
-        sums[:, lead:] = curvature.moments(design, slopes, lead, rough=columns is None)
+        objective, xp = self._view(columns), self._device.xp
+        (_, slopes, _), curvature = self._row_terms(point), self._curvatures(point).shared()
+        design, lead, sizes = objective.features, min(objective.n_intercepts, 1), np.diff(starts)
+        q = 1 if slopes.ndim == 1 else len(slopes)
+        sums = xp.zeros((q + 1 + int(sizes.max()), lead + design.shape[1]))
+        moments = curvature.moments(design, slopes if q == 1 else slopes[0])
+        sums[q, lead:], sums[q + 1, lead:], sums[0, lead:] = moments[0], moments[1], moments[2]
+        if lead:
+            sums[0, 0], sums[q, 0] = slopes.sum(), curvature.weights.sum()
+            sums[q + 1, 0] = sums[q, 0]
+        if q > 1:
+            sums[:q] = objective.gradient_by_output(slopes)
+        wide = np.flatnonzero(sizes > 1)
+        for batch in np.split(wide, np.flatnonzero(np.diff(starts[wide] // _BATCH_COLUMNS)) + 1):
+            if len(batch):
+                first = int(starts[batch[0]])
+                gram = curvature.gram(design.select(np.arange(first, starts[batch[-1] + 1])))
+                for a, z in zip(starts[batch].tolist(), starts[batch + 1].tolist(), strict=True):
+                    own = slice(a - first, z - first)
+                    sums[q + 1 : q + 1 + z - a, lead + a : lead + z] = gram[own, own]
         return sums
 
-    def gram(self, point: Point, left: Indices | None, right: Indices | None) -> Floats:
-        """A block of the Hessian. Without `left` it is square; without `right`, over the focus."""
-        design = self._focus.design if right is None else self._view(right)
-        return self._curvatures(point).gram(design, None if left is None else self._view(left))
+    def hessian_rows(self, point: Point, left: Indices | None, columns: Indices) -> Floats:
+        """The shared Hessian between the features of `left`, or of `columns`, and of `columns`."""
+        curvature, features = self._curvatures(point).shared(), self._view(columns).features
+        return curvature.gram(features, None if left is None else self._view(left).features)
 
-    def sketch(self, point: Point, columns: Indices, mixing: Floats) -> Floats:
-        """``mixing'`` times the Hessian's rows for `columns`, at the cost of those few rows."""
-        mixed = self._view(columns).times(self._device.put(mixing)).T
-        curvature = self._curvatures(point)
-        if isinstance(curvature, RowCurvature):  # in place, as the largest array of a streamed fit
-            mixed *= curvature.weights
-        else:
-            mixed = curvature.times(mixed)
-        return self._objective.design.transposed_times(mixed)
+    def gradient_on(self, point: Point, columns: Indices) -> Floats:
+        """The gradient in the coefficients of `columns`."""
+        return self._view(columns).design.transposed_times(self._row_terms(point)[1])
 
-    def blocks(self, point: Point, columns: Indices, starts: Indices) -> Floats:
-        """Each group's diagonal block of the Hessian, flattened end to end."""
-        curvature, q = self._curvatures(point), len(self._objective.y)
-        if isinstance(curvature, OutputCurvature) and len(columns) == q * (len(starts) - 1):
-            design = self._view(columns)  # each group is one feature
-            blocks = curvature.blocks(design)
-            return blocks[self._device.put(columns[::q].argsort().argsort())].ravel()
-        parts: list[Floats] = []
-        _, firsts = np.unique(starts[:-1] // _BATCH_COLUMNS, return_index=True)
-        for first, last in pairwise([*firsts, len(starts) - 1]):
-            edges = starts[first : last + 1]
-            gram = self.gram(point, None, columns[edges[0] : edges[-1]])
-            parts += [gram[a:z, a:z].ravel() for a, z in pairwise(edges - edges[0])]
-        return self._device.xp.concatenate(parts)
+    def gram(self, point: Point, columns: Indices) -> Floats:
+        """The Hessian in the coefficients of `columns`."""
+        return self._curvatures(point).gram(self._view(columns).design)
 
     def _source(self, columns: Indices) -> tuple[LocalObjective, Indices]:
         if self._place is not None:
             places = self._place[columns]
             if places.min(initial=0) >= 0:
-                return self._focus, places
+                return self._working, places
         return self._objective, columns
 
-    def _view(self, columns: Indices) -> Any:
+    def _view(self, columns: Indices) -> LocalObjective:
+        """Like `restricted`, but it leaves the copies as they are."""
         key = columns.tobytes()
-        if key == self._focus_key:
-            return self._focus.design
+        if key == self._working_key:
+            return self._working
         if self._support is not None and self._support[0] == key:
-            return self._support[1].design
+            return self._support[1]
         source, places = self._source(columns)
-        return source.design.select(places)
+        return source.restrict(places, None)
 
     def _row_terms(self, point: Point) -> Terms:
         key = point.key()

@@ -20,7 +20,7 @@ import numpy as np
 
 from psfit._version import __version__
 from psfit.comm.base import Communicator
-from psfit.comm.team import Team
+from psfit.comm.coordinator import Coordinator
 from psfit.kernels.arrays import Floats
 
 #: Sums beyond this many bytes are not kept, and would be computed again.
@@ -29,7 +29,7 @@ MOST_SUMS_BYTES = 1 << 27
 _WORK_PER_WRITE = 4
 
 
-class Journal:
+class CheckpointState:
     """Entries by name, which `write` stores at most `every` so many seconds."""
 
     def __init__(
@@ -108,18 +108,18 @@ class Journal:
         self._sums_bytes = sum(total.nbytes + 256 for total in sums)
 
 
-class RememberingTeam(Team):
-    """A team that asks the ranks only for what the journal does not hold."""
+class CheckpointingCoordinator(Coordinator):
+    """A coordinator that asks the ranks only for what the checkpoint does not hold."""
 
     def __init__(
         self,
         comm: Communicator,
         routines: Mapping[str, Callable[..., Any]],
-        journal: Journal,
+        checkpoint: CheckpointState,
         cut_short: Callable[[], bool],
     ) -> None:
         super().__init__(comm, routines)
-        self._journal, self._cut_short = journal, cut_short
+        self._checkpoint, self._cut_short = checkpoint, cut_short
         #: A digest of the latest announcement, and that itself if the ranks have yet to hear it.
         self._announced, self._untold = "", tuple[Any, ...]()
 
@@ -129,19 +129,19 @@ class RememberingTeam(Team):
 
     def sum(self, name: str, *args: Any) -> Floats:
         key = digest((code_digest(), name, self._announced, args))
-        if (total := self._journal.recall(key)) is not None:
+        if (total := self._checkpoint.recall(key)) is not None:
             return total.copy()
         self._tell()
-        self._journal.keep_sum(key, total := super().sum(name, *args))
+        self._checkpoint.keep_sum(key, total := super().sum(name, *args))
         return total
 
     def together(self, name: str, *args: Any) -> Any:
         key = digest((code_digest(), name, args))
-        if (value := self._journal.recall(key)) is None:
+        if (value := self._checkpoint.recall(key)) is None:
             self._tell()
             value = super().together(name, *args)
             if not self._cut_short():
-                self._journal.keep(key, value)
+                self._checkpoint.keep(key, value)
         return value
 
     def _tell(self) -> None:

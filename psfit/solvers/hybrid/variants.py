@@ -12,7 +12,7 @@ from psfit.problems.coupled import CoupledProblem, right_side
 from psfit.problems.proximal import Proximal, SmoothProximal, curvature_of
 
 
-class Form(Protocol):
+class Variant(Protocol):
     """One agent's side of a consensus on a vector of length `size`."""
 
     size: int

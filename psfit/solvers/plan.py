@@ -1,0 +1,24 @@
+"""The sizes and ridges of a path."""
+
+from dataclasses import dataclass
+
+from psfit.problems.sparsity import Sparsity
+
+
+@dataclass(frozen=True)
+class PathPlan:
+    """Ascending sizes, and ridges in the order in which each starts from the last."""
+
+    ks: list[int]
+    l2s: list[float]
+    #: The groups that the user has forced.
+    n_forced: int = 0
+    #: The part of the usual effort that each ridge gets.
+    share: float = 1.0
+    #: Whether the models are only to be scored, as a fold's are. The search is then shorter,
+    #: unless the effort is high, and there is no polish and no warning.
+    draft: bool = False
+
+    def limits(self, sparsity: Sparsity) -> list[int]:
+        """The sizes within a set. Forced groups that are constant have left it, but still count."""
+        return [min(k - self.n_forced + sparsity.n_forced, sparsity.k) for k in self.ks]

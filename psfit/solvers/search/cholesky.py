@@ -1,0 +1,42 @@
+"""A Cholesky factorisation that leaves out dependent columns, on a flat (n, n) array."""
+
+import numpy as np
+
+from psfit.kernels.records import Vector, compiled, tail
+from psfit.kernels.request import add, dot
+
+
+@compiled
+def factorise(matrix: Vector, n: int, floor: Vector) -> int:
+    """In place, on the lower triangle; gives how many pivots were at most their `floor`.
+
+    The diagonal ends as its reciprocal, which is zero for those.
+    """
+    skipped = 0
+    for i in range(n):
+        row = tail(matrix, i * n)
+        for j in range(i):
+            row[j] = (row[j] - dot(row, tail(matrix, j * n), j)) * matrix[j * n + j]
+        pivot = row[i] - dot(row, row, i)
+        row[i] = 1 / np.sqrt(pivot) if pivot > floor[i] else 0.0
+        skipped += row[i] == 0
+    return skipped
+
+
+@compiled
+def forward(factor: Vector, n: int, x: Vector) -> float:
+    """``x = inv(L) x``. Gives the squared length of what is left in the dependent columns."""
+    left = 0.0
+    for i in range(n):
+        rest = x[i] - dot(tail(factor, i * n), x, i)
+        x[i] = rest * factor[i * n + i]
+        left += rest * rest if factor[i * n + i] == 0 else 0.0
+    return left
+
+
+@compiled
+def backward(factor: Vector, n: int, x: Vector) -> None:
+    """``x = inv(L') x``."""
+    for i in range(n - 1, -1, -1):
+        x[i] *= factor[i * n + i]
+        add(x, -x[i], tail(factor, i * n), i)

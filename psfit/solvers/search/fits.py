@@ -1,0 +1,137 @@
+"""Refits of a given support, for any solver, and the result that is made of one."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from psfit.kernels.arrays import TIE, Indices
+from psfit.problems.factor import LARGEST_FACTOR, Cholesky
+from psfit.solvers.result import Result, Status
+from psfit.solvers.search.refit import SHARP
+from psfit.solvers.search.working_set import WorkingSet
+from psfit.solvers.sums.local import Point
+from psfit.solvers.sums.row_sums import Fit, RowSums
+
+# A decrement below this share of the objective leaves the coefficients right to rounding.
+_POLISHED = 1e-22
+
+
+def refit(sums: RowSums, ids: Indices, start: Fit, *, cutoff: float = np.inf) -> Fit:
+    """The best model on these groups, from the model `start`.
+
+    A fit that cannot get below `cutoff` is abandoned, with an objective still above it.
+    """
+    working = WorkingSet(sums, ids)
+    working.put(0, ids, start.point)
+    return _refitted(working, 0, TIE, cutoff)
+
+
+def polish(sums: RowSums, fit: Fit) -> Fit:
+    """The same model to rounding level, its objective computed from the rows themselves."""
+    working = WorkingSet(sums, fit.ids)
+    working.put(0, fit.ids, fit.point)
+    return polished(working, 0)
+
+
+def polished(working: WorkingSet, row: int) -> Fit:
+    """`polish` for a fit of a working set."""
+    sums, state = working.sums, working.state
+    fit = _refitted(working, row, _POLISHED, np.inf)
+    if state.dependent and not (state.bounded or state.stop):
+        # A redundant column keeps the coefficient that it began with.
+        working.put(row, fit.ids, sums.null.point)
+        lean = _refitted(working, row, _POLISHED, np.inf)
+        fit = fit if sums.better(fit.objective, lean.objective) else lean
+    if fit.sharp is None:
+        return fit
+    point = Point(fit.point.columns, fit.sharp, 0.0)
+    ridge = sums.problem.ridge_in_theta(point.columns)
+    value = sums.coordinator.sum("newton_terms", point, 0)[0] + ridge @ fit.sharp**2 / 2
+    return Fit(fit.ids, point, float(value), fit.converged)
+
+
+def _refitted(working: WorkingSet, row: int, accuracy: float, cutoff: float) -> Fit:
+    state, point = working.state, working.state.request.point
+    working.sums.work.spent += working.run(target=row, accuracy=accuracy, cutoff=cutoff)
+    fit, sharp = working.fit(row), None
+    if state.smoothing:
+        places, theta = point.places[: point.size], state.vectors[SHARP, : state.q * point.size]
+        used = state.chosen[row, state.group_of[places]] > 0
+        sharp = working.point(places[used], theta.reshape(state.q, -1)[:, used]).theta
+    unseen = not (state.request.n_hessians or state.ridge[state.lead :].all())
+    return Fit(
+        fit.ids, fit.point, fit.objective, fit.converged, sharp, bool(state.doubtful or unseen)
+    )
+
+
+def finish(
+    sums: RowSums, fit: Fit, method: str, exhausted: Any, *, bound: float = -np.inf
+) -> Result:
+    """Polish a fit and `report` it."""
+    with sums.driver.phase("refit"):
+        fit = polish(sums, fit)
+    return report(sums, fit, method, exhausted, bound=bound)
+
+
+def report(
+    sums: RowSums, fit: Fit, method: str, exhausted: Any, *, bound: float = -np.inf
+) -> Result:
+    """The result for a polished fit, with its lower `bound` if that says anything.
+
+    `exhausted` is the solver if it ran out of iterations.
+    """
+    problem, driver = sums.problem, sums.driver
+    with driver.phase("refit"):
+        driver.record(fit.objective)
+    coef, intercept = problem.in_user_units(fit.point.columns, fit.point.theta)
+    result = driver.result(coef, fit.objective, method, exhausted)
+    result.intercept, result.n_samples, result.passes = (
+        intercept,
+        problem.n_samples,
+        problem.passes(),
+    )
+    perfect = fit.objective <= 1e-8 * problem.null_objective
+    cause = problem.divergence()
+    diverges = cause and not driver.timed_out and (perfect or _has_gone_flat(sums, fit))
+    if not (fit.converged or driver.timed_out or diverges):
+        result.status = Status.MAX_ITER
+        result.warnings.append(
+            "The refit found no minimum. Check that the objective is convex, smooth and bounded "
+            "below, and that its gradient and curvature match it."
+        )
+    result.bound_by(bound, sums.tolerance(0.0), problem.least_objective)
+    if (result.gap or 0) >= 1:
+        result.lower_bound = None
+    if result.status == Status.OPTIMAL:  # however the search ended, it has missed nothing
+        result.warnings.clear()
+    if diverges:
+        result.warnings.append(
+            f"The chosen features {cause}, at least in part, so some coefficients "
+            "have no finite optimum and their size is arbitrary. Set l2 above 0."
+        )
+    return result
+
+
+def _has_gone_flat(sums: RowSums, fit: Fit) -> bool:
+    """Whether an output has lost nearly all of the null model's curvature in some direction."""
+    problem, columns, q = sums.problem, fit.point.columns, sums.problem.n_outputs
+    size = len(columns) // q + min(len(problem.null_theta), 1)
+    if not 0 < len(columns) * size < LARGEST_FACTOR**2:
+        return False
+    null = replace(fit.point, theta=np.append(problem.null_theta, np.zeros(len(columns))))
+    at_null, at_fit = (
+        sums.coordinator.sum("newton_terms", point, q)[1 + q * size :].reshape(q, size, size)
+        for point in (null, fit.point)
+    )
+    for before, after in zip(at_null, at_fit, strict=True):
+        factor = Cholesky(before)
+        root = factor.inverse_root()
+        if (
+            np.linalg.eigvalsh(root @ after[np.ix_(factor.kept, factor.kept)] @ root.T).min(
+                initial=1
+            )
+            < 1e-8
+        ):
+            return True
+    return False

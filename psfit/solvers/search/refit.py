@@ -1,0 +1,275 @@
+"""The best model on a support, by a projected Newton method.
+
+Each output has its own Hessian, so the cost is linear in the outputs. L-BFGS pairs make up for
+what that leaves out, and for a Hessian that is kept over several steps because it is dear. A refit
+never starts above the model without features, and every step lowers the true objective.
+"""
+
+import numpy as np
+
+from psfit.kernels.arrays import DEPENDENT, NOISE, TIE
+from psfit.kernels.records import Vector, compiled, larger, smaller, tail
+from psfit.kernels.request import GRADIENT, NEWTON, add, assign, dot, fill
+from psfit.solvers.search.cholesky import backward, factorise, forward
+from psfit.solvers.search.constants import LEAST_WIDTH, MEMORY, MOST_STEPS, NARROWING
+from psfit.solvers.search.state import RETURN, State, ask, spend
+from psfit.solvers.search.tableau import gather, hessian_row
+
+# Rows of `State.vectors`. FREE is 0 for a variable that is held at a bound, and else 1.
+POINT, SLOPE, STEP, LOWER, UPPER, FREE, FLOOR, SHARP = range(8)
+
+
+@compiled
+def _hessian_work(s: State) -> float:
+    n = s.request.point.size
+    return s.request.n_hessians * n * (s.per_column + (n / 2 + 2) * s.per_entry + n * n / 20)
+
+
+@compiled
+def _gradient_work(s: State) -> float:
+    return s.per_evaluation + s.request.point.size * (s.per_column + 2 * (s.q - 1) * s.per_entry)
+
+
+@compiled
+def _evaluate(s: State, with_hessian: bool) -> float:
+    """The objective at the request's point. Its gradient there gets the ridge's too."""
+    request, point, n = s.request, s.request.point, s.request.point.size
+    known = s.quadratic and s.capacity > 0
+    for i in range(n * (with_hessian and known)):
+        row = hessian_row(s, point.places[i])
+        for j in range(i + 1):
+            request.hessian[i * n + j] = row[point.places[j]]
+    if with_hessian and not known:
+        ask(s, NEWTON, _gradient_work(s) + _hessian_work(s))
+    else:
+        ask(s, GRADIENT, _gradient_work(s))
+    value = request.value
+    for i in range(s.q * n):
+        shrinkage = s.ridge[point.places[i % n]] * point.theta[i]
+        request.gradient[i] += shrinkage
+        value += shrinkage * point.theta[i] / 2
+    return value
+
+
+@compiled
+def _curvature(s: State, a: int, i: int) -> float:
+    request, n = s.request, s.request.point.size
+    own = request.hessian[(a % request.n_hessians * n + i) * n + i] if request.n_hessians else 1.0
+    return own + s.ridge[request.point.places[i]]
+
+
+@compiled
+def _factorise(s: State, damping: float) -> None:
+    """Each output's Hessian on its free variables."""
+    request, n, floor = s.request, s.request.point.size, s.vectors[FLOOR]
+    s.dependent = 0
+    for a in range(s.q if s.bounded and request.n_hessians else request.n_hessians):
+        free, factor = tail(s.vectors[FREE], a * n), tail(s.factors, a * n * n)
+        hessian = tail(request.hessian, a % request.n_hessians * n * n)
+        for i in range(n):
+            for j in range(i):
+                factor[i * n + j] = hessian[i * n + j] * free[i] * free[j]
+            entry = _curvature(s, a, i) * (1 + 100 * DEPENDENT * s.bounded) + damping
+            factor[i * n + i], floor[i] = entry, larger(DEPENDENT * entry, 1e-200)
+        s.dependent += factorise(factor, n, floor)
+        spend(s, n * n * (n / 20 + 3) * s.bounded)
+
+
+@compiled
+def _centre(s: State, x: Vector) -> None:
+    """Softmax ignores what all classes share, and the ridge is least without it."""
+    n = s.request.point.size
+    for i in range(n * (s.softmax and not s.bounded)):
+        mean = 0.0
+        for a in range(s.q):
+            mean += x[a * n + i] / s.q
+        for a in range(s.q):
+            x[a * n + i] -= mean
+
+
+@compiled
+def _solve(s: State) -> float:
+    """The step on the free variables, by the two-loop recursion; and the gradient it cannot see."""
+    n, size, step, left = s.request.point.size, s.q * s.request.point.size, s.vectors[STEP], 0.0
+    oldest, weights = larger(s.n_pairs - MEMORY, 0), s.weights
+    for i in range(size):
+        step[i] = s.vectors[SLOPE, i] * s.vectors[FREE, i]
+    for count in range(s.n_pairs - 1, oldest - 1, -1):
+        pair = count % MEMORY
+        weights[1, pair] = dot(s.pairs[2 * pair], step, size) / weights[0, pair]
+        add(step, -weights[1, pair], s.pairs[2 * pair + 1], size)
+    if s.request.n_hessians:
+        for a in range(s.q):
+            factor = tail(s.factors, (a if s.bounded else a % s.request.n_hessians) * n * n)
+            left += forward(factor, n, tail(step, a * n))
+            backward(factor, n, tail(step, a * n))
+    elif s.n_pairs:
+        pair = (s.n_pairs - 1) % MEMORY
+        change = s.pairs[2 * pair + 1]
+        assign(step, weights[0, pair] / dot(change, change, size), step, size)
+    _centre(s, step)
+    for count in range(oldest, s.n_pairs):
+        pair = count % MEMORY
+        along = dot(s.pairs[2 * pair + 1], step, size) / weights[0, pair]
+        add(step, weights[1, pair] - along, s.pairs[2 * pair], size)
+    return left
+
+
+@compiled
+def _direction(s: State, value: float, fresh: bool) -> float:
+    """Find the step to subtract, and give the decrement ``gradient' step``.
+
+    A variable whose own Newton step would cross a bound goes to it, and is held (Bertsekas, 1982).
+    """
+    n, size, vectors = s.request.point.size, s.q * s.request.point.size, s.vectors
+    x, slope, step, free = vectors[POINT], vectors[SLOPE], vectors[STEP], vectors[FREE]
+    lower, upper, changed, damping = vectors[LOWER], vectors[UPPER], False, 0.0
+    for i in range(size * s.bounded):
+        alone = x[i] - slope[i] / larger(_curvature(s, i // n, i % n), 1e-200)
+        inside = 1.0 if lower[i] < alone < upper[i] else 0.0
+        changed, free[i] = changed or inside != free[i], inside
+    while True:
+        if changed:
+            s.n_pairs = 0
+        if fresh or changed or damping:
+            _factorise(s, damping)
+        left, changed = _solve(s), False
+        for i in range(size * s.bounded):
+            if free[i] and x[i] == (lower[i] if step[i] > 0 else upper[i]):
+                changed, free[i] = True, 0.0
+        if not damping:
+            s.doubtful = left > NOISE * abs(s.null_value)
+            if not s.quadratic and left > 1e-12 * abs(value):  # it is flat, but still descends
+                damping, changed = np.sqrt(left / (1 + dot(x, x, size))) / 3, True
+        if not changed:
+            break
+    for i in range(size * s.bounded):
+        if not free[i]:
+            alone = x[i] - slope[i] / larger(_curvature(s, i // n, i % n), 1e-200)
+            ends = lower[i] < alone < upper[i]
+            step[i] = 0.0 if ends else x[i] - smaller(larger(alone, lower[i]), upper[i])
+    return dot(slope, step, size)
+
+
+@compiled
+def _move(s: State, length: float) -> None:
+    vectors, theta = s.vectors, s.request.point.theta
+    for i in range(s.q * s.request.point.size):
+        lower, upper = vectors[LOWER, i], vectors[UPPER, i]
+        moved = vectors[POINT, i] - length * vectors[STEP, i]
+        if length == 1 and vectors[STEP, i] and not vectors[FREE, i]:
+            moved = lower if vectors[STEP, i] > 0 else upper
+        theta[i] = smaller(larger(moved, lower), upper)
+
+
+@compiled
+def _accept(s: State, as_pair: bool) -> None:
+    """Make the request's point the current one."""
+    request, vectors, pair = s.request, s.vectors, s.n_pairs % MEMORY
+    size, moved, change = s.q * request.point.size, s.pairs[2 * pair], s.pairs[2 * pair + 1]
+    for i in range(size):
+        moved[i] = (request.point.theta[i] - vectors[POINT, i]) * vectors[FREE, i]
+        change[i] = (request.gradient[i] - vectors[SLOPE, i]) * vectors[FREE, i]
+        vectors[POINT, i], vectors[SLOPE, i] = request.point.theta[i], request.gradient[i]
+    s.weights[0, pair] = dot(moved, change, size)
+    s.n_pairs = s.n_pairs + 1 if as_pair and s.weights[0, pair] > 1e-300 else 0
+
+
+@compiled
+def _minimise(s: State, accuracy: float, cutoff: float) -> float:
+    """From the request's point, until the decrement is below `accuracy` times the objective.
+
+    It gives up once it is unlikely to get below `cutoff`.
+    """
+    point, size = s.request.point, s.q * s.request.point.size
+    value = _evaluate(s, True)
+    if not value <= s.null_value:
+        fill(point.theta, 0.0, size)
+        for a in range(s.q * s.lead):
+            point.theta[a * point.size] = s.null_intercepts[a]
+        value = _evaluate(s, True)
+    _accept(s, False)
+    previous, age, stalls, s.settled = np.inf, 0, 0, 0
+    for _ in range(MOST_STEPS):
+        decrement, rounding = _direction(s, value, age == 0), 1e-14 * abs(value)
+        stalls += previous <= decrement <= rounding
+        if (
+            decrement <= accuracy * (abs(value) + 1e-6 * abs(s.null_value))
+            or stalls > 3 * s.softmax
+        ):
+            _move(s, 1.0)
+            s.settled = 1
+            return value - decrement / 2
+        near = decrement < 0.05 * abs(value) or (decrement < 0.2 * previous and previous < np.inf)
+        if not decrement < np.inf or (near and value - 2 * decrement > cutoff):
+            break
+        # A Hessian is renewed once the gradients since the last have cost a third as much.
+        renew = 3 * (age + 1) * _gradient_work(s) >= _hessian_work(s) or not s.self_concordant
+        renew = renew and not s.quadratic and s.request.n_hessians > 0
+        # In a flat region the full step can be absurdly long.
+        x, step = s.vectors[POINT], s.vectors[STEP]
+        length = smaller(1.0, 100 * np.sqrt((1 + dot(x, x, size)) / dot(step, step, size)))
+        length, trial, shortest = 1.0 if s.quadratic else length, np.inf, 1e-19 * length
+        while length > shortest and (s.stop < RETURN or previous == np.inf):
+            _move(s, length)
+            trial = _evaluate(s, renew)
+            if trial <= value - 1e-4 * length * decrement + rounding:
+                break
+            length, trial = length / 3, np.inf
+        if trial == np.inf:
+            s.settled = decrement <= 1e4 * rounding
+            break
+        _accept(s, s.softmax or not renew or s.request.n_hessians < s.q)
+        value, previous, age = trial, decrement, 0 if renew else age + 1
+    _move(s, 0.0)
+    return value
+
+
+@compiled
+def _without_smoothing(s: State, value: float, cutoff: float) -> float:
+    """The minimum of a loss with a kink, as the limit of its smoothed minima; left in SHARP.
+
+    The minimum is convex in the width, so the line through two gives a lower bound at 0. The same
+    line through the points gives each next start, and the answer.
+    """
+    request, size, bound = s.request, s.q * s.request.point.size, -np.inf
+    theta, last, slack = request.point.theta, s.vectors[SHARP], TIE * value
+    assign(last, 1.0, theta, size)
+    while True:
+        request.smoothing /= NARROWING
+        found = _minimise(s, 1e-12, np.inf)
+        bound, before, value = found - (value - found) / (NARROWING - 1), bound, found
+        s.settled = abs(bound - before) <= slack or request.smoothing <= LEAST_WIDTH
+        ends = s.settled or bound > cutoff or s.stop == RETURN
+        for i in range(size):
+            rest = (theta[i] - last[i]) / (NARROWING - 1 if ends else NARROWING)
+            onward = smaller(larger(theta[i] + rest, s.vectors[LOWER, i]), s.vectors[UPPER, i])
+            last[i], theta[i] = onward if ends else theta[i], onward
+        if ends:
+            return bound
+
+
+@compiled
+def refit(s: State, fit: int, accuracy: float, cutoff: float) -> None:
+    """Minimise on the support of a fit, from its coefficients."""
+    point, vectors = s.request.point, s.vectors
+    gather(s, fit, point)
+    n, s.request.smoothing = point.size, s.smoothing
+    for i in range(s.q * n):
+        j = point.places[i % n]
+        vectors[LOWER, i], vectors[UPPER, i], vectors[FREE, i] = s.lower[j], s.upper[j], 1.0
+        point.theta[i] = smaller(larger(point.theta[i], s.lower[j]), s.upper[j])
+    _centre(s, point.theta)
+    # Where the curvature can vanish, a step's promise says little of the whole gain.
+    hope = 0.0 if s.self_concordant else 0.02 * abs(cutoff)
+    value = _minimise(s, accuracy, np.inf if s.smoothing else cutoff + hope)
+    fill(s.theta[fit], 0.0, s.q * s.m)
+    for i in range(n * s.bounded):  # a group that bounds hold at zero gives up its place
+        s.chosen[fit, s.group_of[point.places[i]]] = s.group_of[point.places[i]] < s.n_forced
+    for i in range(s.q * n):
+        s.theta[fit, i // n * s.m + point.places[i % n]] = point.theta[i]
+        if point.theta[i]:
+            s.chosen[fit, s.group_of[point.places[i % n]]] = 1.0
+    if s.smoothing:
+        value = _without_smoothing(s, value, cutoff)
+    s.values[fit], s.converged[fit] = larger(value, s.least), s.settled

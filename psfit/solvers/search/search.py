@@ -1,0 +1,370 @@
+"""The best fit of each size: it grows the working set, and deals out the budget for restarts.
+
+A single fit is a path of one size.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from psfit import kernels
+from psfit.kernels import threads
+from psfit.kernels.arrays import Floats, Indices
+from psfit.problems.factor import LARGEST_FACTOR
+from psfit.problems.problem import ProblemSummary
+from psfit.solvers.result import Result
+from psfit.solvers.search import constants as c
+from psfit.solvers.search.fits import finish, polished, refit, report
+from psfit.solvers.search.state import BEST, SIZES, TRIAL
+from psfit.solvers.search.working_set import WorkingSet
+from psfit.solvers.sums.row_sums import Fit, RowSums
+
+
+def can_swap(problem: ProblemSummary) -> bool:
+    """Whether a tableau on k groups is small enough to hold."""
+    return problem.by_feature.widest_support <= LARGEST_FACTOR
+
+
+def promises(problem: ProblemSummary, gradient: Floats) -> Floats:
+    """Each group's squared gradient norm, in the directions that its bounds allow."""
+    sparsity = problem.sparsity
+    own = gradient[sparsity.columns]
+    if sparsity.box is not None:
+        own = np.where(np.where(own > 0, *sparsity.box), own, 0.0)
+    return sparsity.totals(own * own)
+
+
+@dataclass(frozen=True, eq=False)
+class _Outcome:
+    """The best fit of a restart, and what the restart took and saw."""
+
+    theta: Floats
+    chosen: Floats
+    value: float
+    converged: float
+    work: float
+    n_descents: int
+    spread: float
+
+
+class Search:
+    """Fits of the ascending sizes `ks`, the largest from the groups `start`.
+
+    Call `descend`, and then `perturb`. Unless it is `restricted`, the working set is every group.
+    """
+
+    def __init__(
+        self, sums: RowSums, ks: list[int], start: Indices, *, restricted: bool = True
+    ) -> None:
+        self.sums, self._driver, self._ks = sums, sums.driver, ks
+        self._effort, self._rows = (
+            c.EFFORTS[sums.driver.control.effort],
+            range(SIZES, SIZES + len(ks)),
+        )
+        self._all, self._seeds = (
+            sums.problem.by_feature,
+            count(sums.driver.control.seed % 2**31 * 1000),
+        )
+        #: How much each group promised at the last pass over X.
+        self.scores = np.zeros(len(self._all))
+        size = c.FIRST_GROUPS_PER_MEMBER * self._all.k + c.SPARE_GROUPS
+        size = max(size, self._affordable(c.FREE_WORK)) if restricted else len(self._all)
+        ids = self._all.ids
+        if 2 * size < len(ids):
+            self.scores = promises(sums.problem, sums.problem.null_gradient)
+            ids = self._with_best(start, size)
+        self._drop_costs = dict.fromkeys(self._rows, 0.0)
+        self.working = WorkingSet(sums, ids, len(ks))
+        self.working.form_gram(None)
+        self.working.put(SIZES, ids[: self._all.n_forced], sums.null.point)
+        self.working.put(self._rows[-1], start, sums.null.point)
+        self._unvisited = set(
+            self._rows[1:] if len(start) == self._all.n_forced else self._rows[1:-1]
+        )
+
+    @property
+    def covers_all(self) -> bool:
+        """Whether no group is outside the working set."""
+        return len(self.working.sparsity) == len(self._all)
+
+    def fit(self, index: int = -1) -> Fit:
+        """The best so far of ``ks[index]``."""
+        return self.working.fit(self._rows[index])
+
+    def polished(self, index: int = -1) -> Fit:
+        """`fit`, to rounding level."""
+        with self._driver.phase("refit"):
+            return polished(self.working, self._rows[index])
+
+    def descend(self) -> None:
+        """Swap, and bring in the groups that the gradient favours, until neither helps."""
+        with self._driver.phase("swaps"):
+            self._extend_for(self._descend_all())
+            if self._widen(self._least() * c.DESCENT_SHARE):
+                self._extend_for(self._descend_all())
+
+    def offer(self, ids: Indices) -> None:
+        """Descend from another method's support, within the working set, for the largest size."""
+        with self._driver.phase("swaps"):
+            self.working.put(TRIAL, ids, self.fit().point)
+            if self._improve(self._rows[-1], TRIAL):
+                self._extend_for(self._pass_on({self._rows[-1]}))
+
+    def perturb(self, share: float = 1.0, rows: list[int] | None = None) -> None:
+        """Restart for a short while, and for longer where the local optima lie far apart."""
+        share *= min(1.0, c.FITS_PER_PATH / len(self._ks))
+        least, most = share * self._least(), share * self._effort.most
+        with self._driver.phase("perturbation"):
+            before, budgets = self.working.state.values.copy(), {}
+            for row in self._rows if rows is None else [self._rows[index] for index in rows]:
+                agreed, spread = self._restart(row, least)
+                if not agreed or not self.covers_all:
+                    budgets[row] = most * min(spread / c.WIDE_SPREAD, 1.0) ** 2
+            budgets = {row: budget for row, budget in budgets.items() if budget > least}
+            if budgets and self._widen(max(budgets.values()) * c.DESCENT_SHARE):
+                self._descend_all()
+            for row, budget in budgets.items():
+                self._restart(row, budget)
+            values = self.working.state.values
+            gained = {row for row in self._rows if self.sums.better(values[row], before[row])}
+            for row in gained:  # the budget may have cut its descent short
+                self._improve(row, row)
+            self._extend_for(self._pass_on(gained))
+
+    def _least(self) -> float:
+        return self._effort.least * (1 + self.sums.work.spent / c.LARGE_WORK)
+
+    # The working set.
+
+    def _affordable(self, work: float) -> int:
+        """For how many groups a tableau, with its rows of the Hessian, takes this work."""
+        prices, size, q = self.sums.work, self._all.widest_support, self.sums.problem.n_outputs
+        per_column = prices.per_column + (size + q) * (prices.per_entry + size)
+        return int(work / per_column * len(self._all) / max(len(self._all.columns), 1))
+
+    def _with_best(self, ids: Indices, size: int) -> Indices:
+        scores = self.scores.copy()
+        scores[ids] = np.inf
+        return kernels.top_k(scores, max(size, len(ids)))
+
+    def _grow(self, size: int) -> None:
+        earlier = self.working
+        self.working = WorkingSet(
+            self.sums, self._with_best(earlier.sparsity.ids, size), len(self._ks)
+        )
+        self.working.take_fits(earlier)
+        self.working.form_gram(earlier)
+
+    def _widen(self, work: float) -> bool:
+        """Grow as far as this work affords, if that is much."""
+        size, now = self._affordable(work), len(self.working.sparsity)
+        if self.covers_all or size < min(2 * now, len(self._all)) or self._driver.expired():
+            return False
+        self._grow(size)
+        return True
+
+    def _extend_for(self, rows: set[int]) -> None:
+        """Add the outside groups whose gradient at these fits promises a gain, while that helps."""
+        sums = self.sums
+        while rows and not self.covers_all and not self._driver.expired():
+            working, some = self.working, sorted(rows)
+            some = some[:: -((len(some) - 1) // c.SIZES_PER_PASS + 1)]
+            fits, wanted = [working.fit(row) for row in some], 0
+            self.scores = np.zeros(len(self._all))
+            for row, fit, gradient in zip(some, fits, sums.gradients(fits), strict=True):
+                scores, inside = promises(sums.problem, gradient), working.sparsity.ids
+                scores[inside] = 0.0
+                wanted += int((scores > self._bar(row, fit)).sum())
+                np.maximum(self.scores, scores / (scores.max() or 1.0), out=self.scores)
+            if not wanted:
+                return
+            most = len(some) * (self._all.k + c.SPARE_GROUPS) // (1 + (len(some) > 1))
+            self._grow(len(inside) + min(2 * wanted + c.SPARE_GROUPS // 2, most))
+            rows = self._descend_all()
+
+    def _bar(self, row: int, fit: Fit) -> float:
+        """The squared gradient norm above which a group may improve a fit."""
+        sums, state = self.sums, self.working.state
+        curvatures = state.request.blocks[state.lead :, 0]
+        typical = float(curvatures.sum()) / len(curvatures)
+        if fit.objective - sums.problem.least_objective <= sums.tolerance(fit.objective):
+            return np.inf
+        if len(fit.ids) < self._ks[row - SIZES]:
+            return 2 * typical * sums.tolerance(fit.objective)
+        return 2 * typical * c.PROMISE * self._drop_costs[row]
+
+    # Descents.
+
+    def _improve(self, row: int, source: int) -> bool:
+        """Descend at one size from a fit of any size; whether that beats its best."""
+        working, state = self.working, self.working.state
+        self.sums.work.spent += working.run(**self._task(row, source, 0, np.inf, 1))
+        if row == source or self.sums.better(state.values[BEST], state.values[row]):
+            self._drop_costs[row] = state.cheapest
+        elif self._ks[row - SIZES] >= state.chosen[row].sum() - state.lead:
+            return False
+        return self._keep(
+            row, state.theta[BEST], state.chosen[BEST], state.values[BEST], state.converged[BEST]
+        )
+
+    def _task(
+        self, row: int, source: int, patience: int, limit: float, seed: int
+    ) -> dict[str, Any]:
+        k = self._ks[row - SIZES] + self.working.state.lead
+        task = {
+            "k": k,
+            "source": source,
+            "target": row,
+            "tries": self._effort.tries,
+            "accuracy": 0.0,
+        }
+        return task | {"patience": patience, "limit": limit, "seed": seed}
+
+    def _keep(
+        self, row: int, theta: Floats, chosen: Floats, value: float, converged: float
+    ) -> bool:
+        state = self.working.state
+        gained = self.sums.better(value, state.values[row])
+        state.theta[row], state.chosen[row] = theta, chosen
+        state.values[row], state.converged[row] = value, converged
+        if gained and len(self._ks) == 1:
+            self._driver.record(float(value))
+        return gained
+
+    def _descend_all(self) -> set[int]:
+        """Descend at every size, from its own fit or else the last; gives those that gained."""
+        gained, fresh = set(), self._unvisited
+        for row in self._rows:
+            if self._improve(row, row - (row in fresh)):
+                gained.add(row)
+        self._unvisited = set()
+        return self._pass_on(gained, {row - 1 for row in fresh})
+
+    def _pass_on(self, gained: set[int], passed_up: set[int] = frozenset()) -> set[int]:
+        """Start the neighbours of each size that has gained from it, until no more gain."""
+        gained, down, up = set(gained), set(gained), gained - passed_up
+        while (up or down) and len(self._ks) > 1 and not self._driver.expired():
+            step, row = (-1, max(down)) if down else (1, min(up))
+            (up if step > 0 else down).remove(row)
+            if row + step in self._rows and self._improve(row + step, row):
+                gained.add(row + step)
+                up.add(row + step)
+                down.add(row + step)
+        state = self.working.state
+        for row in self._rows[1:]:  # whatever the clock says
+            if self.sums.better(state.values[row - 1], state.values[row]):
+                self._keep(
+                    row,
+                    state.theta[row - 1],
+                    state.chosen[row - 1],
+                    state.values[row - 1],
+                    state.converged[row - 1],
+                )
+        return gained
+
+    # Restarts.
+
+    def _restart(self, row: int, budget: float) -> tuple[bool, float]:
+        """Iterated local search from the fit, and then from random supports.
+
+        Gives whether they agreed on the best, and the mean relative distance of their optima from it.
+        """
+        sums, values, k = self.sums, self.working.state.values, self._ks[row - SIZES]
+        least = sums.problem.least_objective
+        if k in (self._all.n_forced, len(self._all)) or not sums.better(least, values[row]):
+            return True, 0.0
+        end, seed = sums.work.spent + budget, next(self._seeds) * 100_003
+        done = agreements = n_descents = 0
+        spread = 0.0
+        while (
+            agreements < self._effort.agreements
+            and sums.work.spent < end
+            and not self._driver.expired()
+        ):
+            for outcome in self._outcomes(row, seed, done, budget / 2):
+                sums.work.spent += outcome.work
+                done, n_descents, spread = (
+                    done + 1,
+                    n_descents + outcome.n_descents,
+                    spread + outcome.spread,
+                )
+                if sums.better(outcome.value, values[row]):
+                    self._keep(row, outcome.theta, outcome.chosen, outcome.value, outcome.converged)
+                    agreements = 0
+                    break  # later restarts must see the new fit
+                agreements += done > 1 and not sums.better(values[row], outcome.value)
+                self._driver.record(float(values[row]), keep=False)
+                if (
+                    agreements == self._effort.agreements
+                    or sums.work.spent >= end
+                    or self._driver.expired()
+                ):
+                    break
+        return agreements == self._effort.agreements, spread / max(n_descents, 1)
+
+    def _outcomes(self, row: int, seed: int, first: int, limit: float) -> Iterator[_Outcome]:
+        """Restarts in order, from number `first` on. Each depends on its number alone, so threads
+        can work ahead.
+        """
+        main = self.working
+        n_threads = 1 if main.Z is None else threads.parts(64, int(limit))
+        sets = (
+            [main]
+            if n_threads == 1
+            else [
+                WorkingSet(self.sums, main.sparsity.ids, len(self._ks), main)
+                for _ in range(n_threads)
+            ]
+        )
+        idle: SimpleQueue[WorkingSet] = SimpleQueue()
+        for working in sets:
+            working.take_fits(main) if working is not main else None
+            idle.put(working)
+
+        def restart(number: int) -> _Outcome:
+            state = (working := idle.get()).state
+            try:
+                state.centre = state.centre if state.quadratic else -1
+                mixed = 1 + (seed + number) * 6364136223846793005 % 2**64 // 2**33 % (2**31 - 2)
+                work = working.run(
+                    **self._task(row, -1 if number else row, self._effort.patience, limit, mixed)
+                )
+                best = state.theta[BEST].copy(), state.chosen[BEST].copy(), state.values[BEST]
+                return _Outcome(*best, state.converged[BEST], work, state.n_descents, state.spread)
+            finally:
+                idle.put(working)
+
+        ahead = threads.ahead(restart, count(first), n_threads) if n_threads > 1 else None
+        try:
+            yield from map(restart, count(first)) if ahead is None else (each for _, each in ahead)
+        finally:
+            for working in sets:
+                working.cancelled = working is not main
+            main.state.n_sweeps = 1 << 40
+            main.state.centre = main.state.centre if main.state.quadratic else -1
+
+
+def refine(
+    sums: RowSums, ids: Indices, method: str, *, swaps: bool, perturb: bool, exhausted: Any
+) -> Result:
+    """The result of a `method` that has proposed the groups `ids`."""
+    problem, sparsity = sums.problem, sums.problem.by_feature
+    with sums.driver.phase("refit"):
+        fit = refit(sums, ids, sums.null)
+    held = (
+        can_swap(problem) and sparsity.widest_support * len(sparsity.columns) <= c.LARGEST_TABLEAU
+    )
+    if not (swaps and held and fit.converged and sparsity.n_forced < sparsity.k < len(sparsity)):
+        return finish(sums, fit, method, exhausted)
+    search = Search(sums, [sparsity.k], ids, restricted=False)
+    search.working.put(SIZES, ids, fit.point)
+    search.descend()
+    if perturb:
+        search.perturb()
+    return report(
+        sums, search.polished(), method + " + swaps" + " + perturbation" * perturb, exhausted
+    )

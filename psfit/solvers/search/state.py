@@ -1,0 +1,182 @@
+"""The arrays of the compiled search, and its two ways out: for sums over rows, and to pause."""
+
+from psfit.kernels.arrays import TIE
+from psfit.kernels.records import (
+    CallbackError,
+    Integers,
+    Matrix,
+    Pointer,
+    Record,
+    Vector,
+    call,
+    compiled,
+)
+from psfit.kernels.request import Request, assign
+from psfit.solvers.search.constants import SLICE
+
+# Rows of `State.theta`: a support being tried, the one being descended from, the best of this
+# restart, and then the best of each size.
+TRIAL, CURRENT, BEST, SIZES = 0, 1, 2, 3
+# Values of `State.stop`: only finish a model, or return at once.
+FINISH, RETURN = 1, 2
+
+
+class State(Record):
+    """A search on a working set of m columns in groups, with q outputs.
+
+    Intercepts are the coefficients of a forced first group, and `k` counts it.
+    """
+
+    request: Request
+    row_sums: Pointer
+    pause: Pointer
+
+    # The problem.
+    m: int
+    q: int
+    lead: int
+    n_groups: int
+    n_forced: int
+    starts: Integers
+    group_of: Integers
+    #: Random bits for each group. Their exclusive or is a support's key.
+    keys: Integers
+    ridge: Vector
+    lower: Vector
+    upper: Vector
+    bounded: int
+    grouped: int
+    #: Whether the loss is quadratic, and whether the quadratic model is then the whole problem.
+    quadratic: int
+    exact: int
+    softmax: int
+    self_concordant: int
+    smoothing: float
+    null_intercepts: Vector
+    null_value: float
+    least: float
+
+    # The task: from the fit in row `source`, or a random one if -1, improve that in `target`.
+    k: int
+    source: int
+    target: int
+    tries: int
+    patience: int
+    seed: int
+    #: Above zero for a refit alone, to this relative accuracy, which may give up above `cutoff`.
+    accuracy: float
+    cutoff: float
+
+    # Counted work; see `psfit.solvers.sums.work` for the prices.
+    spent: float
+    limit: float
+    next_pause: float
+    stop: int
+    per_move: float
+    per_evaluation: float
+    per_column: float
+    per_entry: float
+    #: How many descents there were, and the sum of their relative distances from the best.
+    n_descents: int
+    spread: float
+    #: The least drop cost in the last tableau.
+    cheapest: float
+
+    # Fits, by row: coefficients (q, m), flattened; 1 for each group in the support; and objectives.
+    theta: Matrix
+    chosen: Matrix
+    values: Vector
+    converged: Vector
+
+    # The quadratic model: the loss's gradient (q, m) at the fit whose key is `centre`, and where
+    # in the request each column's Hessian row is cached.
+    centre: int
+    gradient: Matrix
+    cached: Integers
+    capacity: int
+
+    # The tableau; `psfit.solvers.search.tableau` describes it.
+    tableau: Matrix
+    pivots: Vector
+    blocks: Matrix
+    floor: Vector
+    row_of: Integers
+    column_at: Integers
+    size: int
+    members: Integers
+    n_members: int
+    key: int
+    value: float
+    n_sweeps: int
+
+    # Moves: for each member, the gain of each column in its place, the best, and its drop cost.
+    gains: Matrix
+    tops: Vector
+    costs: Vector
+    #: The tableau's first q rows, its pivots and a member's whitened rows, without that member.
+    without: Matrix
+    square: Vector
+    stride: int
+    barred: Integers
+    n_barred: int
+    seen: Integers
+    seen_values: Vector
+
+    # The refit: vectors like the request's point, the Hessians' factors, and pairs for L-BFGS.
+    vectors: Matrix
+    factors: Vector
+    pairs: Matrix
+    weights: Matrix
+    n_pairs: int
+    #: Whether the last refit converged, had dependent columns, or may have missed a descent there.
+    settled: int
+    dependent: int
+    doubtful: int
+
+
+@compiled
+def spend(s: State, work: float) -> None:
+    """Count work, and now and then let Python look at the clock."""
+    s.spent += work
+    if s.spent > s.next_pause:
+        s.next_pause = s.spent + SLICE
+        if call(s.pause):
+            raise CallbackError
+
+
+@compiled
+def ask(s: State, kind: int, work: float) -> None:
+    """Have the request answered."""
+    s.request.kind = kind
+    if call(s.row_sums):
+        raise CallbackError
+    spend(s, work)
+
+
+@compiled
+def tolerance(s: State, value: float) -> float:
+    """The least gain from `value` that is not a tie or rounding error."""
+    return TIE * abs(value) + 1e-13 * abs(s.null_value)
+
+
+@compiled
+def copy_fit(s: State, target: int, source: int) -> None:
+    assign(s.theta[target], 1.0, s.theta[source], s.q * s.m)
+    assign(s.chosen[target], 1.0, s.chosen[source], s.n_groups)
+    s.values[target], s.converged[target] = s.values[source], s.converged[source]
+    s.spent += 0.2 * s.q * s.m
+
+
+@compiled
+def key_of(s: State, fit: int) -> int:
+    key, chosen, keys = 0, s.chosen[fit], s.keys
+    for group in range(s.n_groups):
+        key ^= keys[group] if chosen[group] else 0
+    return key
+
+
+@compiled
+def uniform(s: State) -> float:
+    """Park and Miller's generator."""
+    s.seed = s.seed * 48271 % 2147483647
+    return s.seed / 2147483647

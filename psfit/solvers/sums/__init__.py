@@ -1,0 +1,1 @@
+"""Sums over rows: those of one rank, and those of all ranks as the coordinator sees them."""

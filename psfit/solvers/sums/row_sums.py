@@ -1,0 +1,93 @@
+"""The global objective as rank 0 sees it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from psfit.comm.base import Communicator
+from psfit.comm.coordinator import Coordinator
+from psfit.kernels.arrays import TIE, Floats, Indices
+from psfit.problems.problem import Problem, ProblemSummary
+from psfit.solvers.driver import Driver
+from psfit.solvers.sums.local import LocalSums, Point
+from psfit.solvers.sums.work import Work
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """The best model on the groups with these ascending ids."""
+
+    ids: Indices
+    point: Point
+    objective: float
+    converged: bool = True
+    #: For a loss with a kink, `point` minimises the smoothed loss, and this theta the loss itself.
+    sharp: Floats | None = None
+    #: Whether columns that are nearly, but not exactly, dependent may hide a better model.
+    doubtful: bool = False
+
+    @property
+    def lower(self) -> float:
+        """A lower bound for every model on these groups."""
+        return self.objective if self.converged and not self.doubtful else -np.inf
+
+
+class RowSums:
+    """Asks the ranks for sums over their rows, and counts the work.
+
+    `local` is given if this process has all the rows, and may read them without a request.
+    """
+
+    def __init__(
+        self,
+        problem: ProblemSummary,
+        coordinator: Coordinator,
+        driver: Driver,
+        local: LocalSums | None = None,
+    ) -> None:
+        self.problem, self.coordinator, self.driver = problem, coordinator, driver
+        self.local, self.work = local, Work(problem)
+        nothing = np.zeros(0, np.intp)
+        #: The model without features. A kink is smoothed in its objective.
+        self.null = Fit(nothing, Point(nothing, problem.null_theta), problem.null_objective)
+
+    def tolerance(self, objective: float) -> float:
+        """The least gain from `objective` that is not a tie or rounding error."""
+        return TIE * abs(objective) + 1e-13 * abs(self.null.objective)
+
+    def better(self, one: float, other: float) -> bool:
+        """Whether the objective `one` is really below `other`."""
+        return one < other - self.tolerance(other) if other < np.inf else one < other
+
+    def gradient(self, fit: Fit) -> Floats:
+        """The loss's gradient in every coefficient: one pass over X."""
+        if not len(fit.point.columns):
+            return self.problem.null_gradient
+        return self.gradients([fit])[0]
+
+    def gradients(self, fits: list[Fit]) -> Floats:
+        """`gradient` of several fits, as rows. They share the pass."""
+        self.work.evaluation(len(self.problem.ridge))
+        return self.coordinator.sum("gradients", [fit.point for fit in fits])
+
+
+def with_row_sums(
+    problem: Problem,
+    comm: Communicator,
+    driver: Driver,
+    task: Callable[[RowSums], T],
+    *,
+    local: LocalSums | None = None,
+    routines: Mapping[str, Callable[..., Any]] | None = None,
+) -> T:
+    """Run `task` on rank 0 while all ranks serve its sums, and any other `routines`. Collective."""
+    local = local or LocalSums(problem.local)
+    coordinator = driver.coordinator(comm, {**local.routines(), **(routines or {})})
+    alone = comm.size == 1 and not driver.checkpoint
+    return coordinator.run_on_root(
+        lambda: task(RowSums(problem, coordinator, driver, local if alone else None))
+    )
