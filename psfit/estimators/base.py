@@ -134,6 +134,10 @@ class SparseLinearModel(BaseEstimator):
             if (X := gpu_matrix(X)[0]).shape[1] < least_columns:
                 raise ValueError("X has 0 features, but at least 1 is required")
             return X
+        if type(X) is np.ndarray and X.ndim == 2 and X.shape[1] and X.dtype in _MATRIX["dtype"]:
+            # scikit-learn would accept it as it is, after checks that take as long as a small fit.
+            self.__dict__.pop("feature_names_in_", None)
+            return X
         if (frame := as_pandas(X)) is not None and has_text(frame):
             return table_of(validate_data(self, frame, skip_check_array=True))
         # NaN and infinity are found in the first pass, which has to read X anyway.

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from psfit.estimators.paths import predictors
 from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats
 from psfit.problems.factor import LARGEST_FACTOR, Cholesky
 from psfit.problems.problem import Problem
+from psfit.solvers.models import Models
 from psfit.solvers.result import Compact
 
 # Below this share of the loss without features, a fit is perfect and its logarithm is rounding.
@@ -54,7 +54,7 @@ def candidates(
 ) -> list[Candidate]:
     """The facts about each model of a path. Collective."""
     comm, local, q = ready.comm, problem.local, len(problem.level)
-    weights, etas = ready.target.weights, predictors(problem, path)
+    weights, etas = ready.target.weights, Models.of(problem, path).predictors(problem)
     n = float(comm.sum(np.array([weights.sum(), (weights > 0).sum()], np.float64)).max())
     found = []
     for compact in path:

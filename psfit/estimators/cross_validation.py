@@ -6,13 +6,14 @@ from functools import partial
 import numpy as np
 
 from psfit.estimators.identity import fingerprint
-from psfit.estimators.paths import fit_paths, predictors, problem_for, used_columns
+from psfit.estimators.paths import problem_for
 from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.problem import Problem
 from psfit.solvers.checkpoint import digest
+from psfit.solvers.models import Models
+from psfit.solvers.paths import drafts_of
 from psfit.solvers.plan import PathPlan
-from psfit.solvers.result import Compact
 
 _NEEDS = "each needs a weight above zero in its test rows, and every class or an event in the rest"
 
@@ -49,13 +50,15 @@ def _fold(ready: Training, plan: PathPlan, train: Floats, test: Floats) -> tuple
     if not (ready.can_fit(train) and ready.comm.sum(np.array([ready.target.weights @ test]))[0]):
         return np.zeros(0), np.zeros(0, np.intp)
     problem = problem_for(ready, plan, train)
-    results = [result for path in fit_paths(ready, plan, problem) for result in path]
+    plan, solver = replace(plan, n_forced=ready.n_forced), ready.settings.solver_object()
+    drafts = drafts_of(solver, problem, ready.comm, ready.driver, plan)
+    used = np.unique(np.concatenate([models.columns for models in drafts]))
     with ready.driver.phase("validation"):
-        return _held_out_losses(ready, problem, results, train, test), used_columns(results)
+        return _held_out_losses(ready, problem, drafts, train, test), used
 
 
 def _held_out_losses(
-    ready: Training, problem: Problem, results: list[Compact], train: Floats, test: Floats
+    ready: Training, problem: Problem, drafts: list[Models], train: Floats, test: Floats
 ) -> Floats:
     """Each model's weighted mean loss on the test rows."""
     comm, local, put = ready.comm, problem.local, problem.device.put
@@ -82,7 +85,7 @@ def _held_out_losses(
 
     def losses() -> Floats:
         with np.errstate(over="ignore", invalid="ignore"):
-            parts = [loss(eta) for eta in predictors(problem, results, rows)]
+            parts = [loss(eta) for models in drafts for eta in models.predictors(problem, rows)]
         return problem.device.get(problem.device.xp.stack(parts))
 
-    return comm.sum_of(losses, len(results))
+    return comm.sum_of(losses, sum(len(models.intercepts) for models in drafts))

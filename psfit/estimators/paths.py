@@ -1,6 +1,5 @@
-"""Fitting a model of every size, and the predictors and ranks by which they are compared."""
+"""Fitting a model of every size."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +14,6 @@ from psfit.solvers.checkpoint import digest
 from psfit.solvers.paths import paths_of
 from psfit.solvers.plan import PathPlan
 from psfit.solvers.result import Compact
-
-# Linear predictors held at once, over all ranks.
-_PREDICTED_ENTRIES = 1 << 22
 
 
 def fit_paths(ready: Training, plan: PathPlan, problem: Problem) -> list[list[Compact]]:
@@ -59,37 +55,6 @@ def path_of(ready: Training, ks: Any, l2: float) -> Sizes:
 def used_columns(results: list[Compact]) -> Indices:
     """The columns in any of these models."""
     return np.unique(np.concatenate([result.rows for result in results]))
-
-
-def predictors(
-    problem: Problem, results: list[Compact], rows: Indices | None = None
-) -> Iterator[Floats]:
-    """Each model's eta on this rank's rows, or some `rows`, as `LocalObjective.terms_at` takes it.
-
-    Several models share each read of their columns. On a grid, run this inside `agreed`.
-    """
-    device, q = problem.device, len(problem.level)
-    step = max(1, _PREDICTED_ENTRIES // (problem.n_samples * q))
-    columns = used_columns(results)
-    used = problem.features.select(columns, "working set" if step < len(results) else None)
-    for first in range(0, len(results), step):
-        batch = results[first : first + step]
-        coef, constants = np.zeros((len(columns), len(batch), q)), np.zeros((len(batch), q))
-        for index, compact in enumerate(batch):
-            own = compact.result.coef
-            coef[np.searchsorted(columns, compact.rows), index] = (
-                own / problem.factor[compact.rows, None]
-            )
-            if problem.local.loss.separable:
-                constants[index] = compact.result.intercept + problem.centre[compact.rows] @ own
-        if len(columns):
-            table = device.put(coef.reshape(len(columns), -1))
-            eta = used.times(table)
-        else:
-            eta = device.xp.zeros((len(problem.local.weights), len(batch) * q))
-        eta = device.xp.ascontiguousarray((eta if rows is None else eta[rows]).T)
-        eta += device.put((constants - problem.level).reshape(-1, 1))
-        yield from eta if q == 1 else eta.reshape(len(batch), q, eta.shape[1])
 
 
 def rank_of(ready: Training, problem: Problem, columns: Indices) -> int:

@@ -38,6 +38,10 @@ class Sparsity:
     ) -> "Sparsity":
         """The set over the `usable` columns, given an integer group label for each column."""
         p = len(usable)
+        if labels is None and not len(forced):
+            columns = usable.nonzero()[0]
+            size = len(columns)
+            return cls(min(k, size), 0, np.arange(size), columns, np.arange(size + 1))
         leader = np.arange(p)
         if labels is not None:
             _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)

@@ -5,8 +5,9 @@ from functools import partial
 
 from psfit.comm.base import Communicator
 from psfit.problems.problem import Problem
-from psfit.solvers.bicadmm.solver import makes_swaps, solve_paths
+from psfit.solvers.bicadmm.solver import run_of_paths
 from psfit.solvers.driver import Driver, Solver
+from psfit.solvers.models import Models
 from psfit.solvers.plan import PathPlan
 from psfit.solvers.result import Compact
 
@@ -18,8 +19,8 @@ def paths_of(
 
     `problem` is for the largest size. A solver without swaps takes each size on its own.
     """
-    if makes_swaps(solver, problem):
-        return solve_paths(solver, problem, comm, driver, plan)
+    if run := run_of_paths(solver, problem, comm, driver):
+        return run.solve_paths(plan)
     paths = []
     for l2 in plan.l2s:
         path: list[Compact] = []
@@ -31,6 +32,15 @@ def paths_of(
             path.append(result)
         paths.append(path)
     return paths
+
+
+def drafts_of(
+    solver: Solver, problem: Problem, comm: Communicator, driver: Driver, plan: PathPlan
+) -> list[Models]:
+    """`paths_of`, for models that are only to be scored."""
+    if run := run_of_paths(solver, problem, comm, driver):
+        return run.draft_paths(plan)
+    return [Models.of(problem, path) for path in paths_of(solver, problem, comm, driver, plan)]
 
 
 def _in_place_of(larger: Compact, better: Compact) -> Compact:

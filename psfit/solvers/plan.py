@@ -15,8 +15,8 @@ class PathPlan:
     n_forced: int = 0
     #: The part of the usual effort that each ridge gets.
     share: float = 1.0
-    #: Whether the models are only to be scored, as a fold's are. The search is then shorter,
-    #: unless the effort is high, and there is no polish and no warning.
+    #: Whether the models are only to be scored, as a fold's are. Checkpoints file a stage under
+    #: all of these fields.
     draft: bool = False
 
     def limits(self, sparsity: Sparsity) -> list[int]:

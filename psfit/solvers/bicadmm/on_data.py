@@ -1,6 +1,6 @@
 """Bi-cADMM and the search around it, on a loss over rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from psfit.problems.sparsity import Sparsity
 from psfit.solvers.bicadmm.iteration import Iteration, Schedule
 from psfit.solvers.bounds.proof import CheapProof
 from psfit.solvers.driver import Driver
+from psfit.solvers.models import Models
 from psfit.solvers.plan import PathPlan
 from psfit.solvers.result import Compact, Result
 from psfit.solvers.search.constants import (
@@ -55,6 +56,12 @@ class Parts:
         return " + ".join(name for name, wanted in ran.items() if wanted)
 
 
+def nothing_to_choose(problem: Problem) -> bool:
+    """Whether the forced groups alone are the answer."""
+    perfect = problem.null_objective <= problem.least_objective
+    return perfect or problem.sparsity.k == problem.sparsity.n_forced
+
+
 class Run:
     """One fit or path. Rank 0 runs it, and every rank takes part in `_iterate_together`."""
 
@@ -81,6 +88,13 @@ class Run:
         """For each ridge of the plan, a result for each size. Collective."""
         return self._on_root(lambda sums: self._paths(sums, plan))
 
+    def draft_paths(self, plan: PathPlan) -> list[Models]:
+        """`solve_paths` for models that are only to be scored, as a fold's are.
+
+        There is no polish and no bound, and no perturbation unless the effort is high.
+        """
+        return self._on_root(lambda sums: self._drafts(sums, plan))
+
     def _on_root(self, task: Callable[[RowSums], T]) -> T:
         routines = {"iterate": self._iterate_together}
         return with_row_sums(
@@ -90,10 +104,10 @@ class Run:
     def _fit(self, sums: RowSums) -> Result:
         sparsity, parts, method = self._problem.sparsity, self._parts, str(self._parts)
         least = self._problem.least_objective
-        if self._nothing_to_choose() or (
+        if nothing_to_choose(self._problem) or (
             sparsity.k == len(sparsity) and self._solver.route == "auto"
         ):
-            size = sparsity.n_forced if self._nothing_to_choose() else sparsity.k
+            size = sparsity.n_forced if nothing_to_choose(self._problem) else sparsity.k
             with self._driver.phase("refit"):
                 fit = polish(sums, Fit(sparsity.ids[:size], sums.null.point, np.inf))
             return report(sums, fit, "refit", None, bound=max(fit.lower, least))
@@ -106,47 +120,41 @@ class Run:
         method = method if perturbed else method.removesuffix("perturbation") + "proof"
         return report(sums, fit, method, self._exhausted, bound=bound)
 
-    def _paths(self, sums: RowSums, plan: PathPlan) -> list[list[Compact]]:
-        ks, search, paths = plan.limits(self._problem.sparsity), None, []
+    def _searches(self, sums: RowSums, plan: PathPlan) -> Iterator[Search]:
+        """One search, once it has descended under each ridge in turn."""
+        search = None
         for l2 in plan.l2s:
             sums.problem = self._problem.with_l2(l2)
-            if self._nothing_to_choose():
-                paths.append([Compact.of(self._fit(sums))] * len(ks))
-                continue
             if search:
                 search.working.take_ridge()
                 search.descend()
-            search = search or self._searched(sums, ks)
-            if plan.draft:
-                paths.append(self._drafts(search, plan))
-                continue
+            yield (search := search or self._searched(sums, plan.limits(self._problem.sparsity)))
+
+    def _paths(self, sums: RowSums, plan: PathPlan) -> list[list[Compact]]:
+        ks, paths, method = plan.limits(self._problem.sparsity), [], str(self._parts)
+        for search in self._searches(sums, plan):
             if self._parts.perturbation:
                 fits, bounds, _ = self._perturb_and_prove(search, ks, plan.share)
             else:
                 fits, bounds = list(map(search.polished, range(len(ks)))), [-np.inf] * len(ks)
             results = (
-                report(sums, fit, str(self._parts), self._exhausted, bound=bound)
+                report(sums, fit, method, self._exhausted, bound=bound)
                 for fit, bound in zip(fits, bounds, strict=True)
             )
             paths.append(list(map(Compact.of, results)))
         return paths
 
-    def _drafts(self, search: Search, plan: PathPlan) -> list[Compact]:
-        problem, method = search.sums.problem, str(self._parts)
-        if self._parts.perturbation and self._driver.control.effort == "high":
-            search.perturb(plan.share)
+    def _drafts(self, sums: RowSums, plan: PathPlan) -> list[Models]:
         drafts = []
-        for fit in map(search.polished if problem.smoothing else search.fit, range(len(plan.ks))):
-            coef, intercept = problem.in_user_units(fit.point.columns, fit.point.theta)
-            result = self._driver.result(coef, fit.objective, method, None)
-            result.intercept = intercept
-            drafts.append(Compact.of(result))
+        for search in self._searches(sums, plan):
+            if self._parts.perturbation and self._driver.control.effort == "high":
+                search.perturb(plan.share)
+            if sums.problem.smoothing:  # its coefficients come with the polish
+                results = (report(sums, search.polished(i), "", None) for i in range(len(plan.ks)))
+                drafts.append(Models.of(self._problem, list(map(Compact.of, results))))
+            else:
+                drafts.append(search.working.models())
         return drafts
-
-    def _nothing_to_choose(self) -> bool:
-        problem = self._problem
-        perfect = problem.null_objective <= problem.least_objective
-        return perfect or problem.sparsity.k == problem.sparsity.n_forced
 
     def _searched(self, sums: RowSums, ks: list[int]) -> Search:
         """A search that has descended from forward selection, and from the ADMM's support."""

@@ -9,11 +9,10 @@ from psfit.problems.checks import require_choice, require_flag, require_integer,
 from psfit.problems.consensus import ConsensusProblem
 from psfit.problems.problem import Problem
 from psfit.solvers.bicadmm.iteration import Schedule, State
-from psfit.solvers.bicadmm.on_data import Parts, Run
+from psfit.solvers.bicadmm.on_data import Parts, Run, nothing_to_choose
 from psfit.solvers.bicadmm.user_problem import ConvexRun, solve_smooth
 from psfit.solvers.driver import Driver
-from psfit.solvers.plan import PathPlan
-from psfit.solvers.result import Compact, Result
+from psfit.solvers.result import Result
 from psfit.solvers.search.search import can_swap
 
 
@@ -82,9 +81,7 @@ class BiCADMM:
     def solve(self, problem: Any, comm: Communicator, driver: Driver) -> Result:
         """The same result on every rank. Collective."""
         if isinstance(problem, Problem):
-            return Run(
-                self, self._schedule(), self._parts(problem, driver), problem, comm, driver
-            ).solve()
+            return self._run(problem, comm, driver).solve()
         if not isinstance(problem, ConsensusProblem):
             raise TypeError(f"BiCADMM cannot solve a {type(problem).__name__}")
         if problem.smooth:
@@ -94,23 +91,21 @@ class BiCADMM:
     def _schedule(self) -> Schedule:
         return Schedule(self.rho_c, self.rho_b, self.adapt, self.tol, self.max_iter, self.callback)
 
-    def _parts(self, problem: Problem, driver: Driver) -> Parts:
+    def _run(self, problem: Problem, comm: Communicator, driver: Driver) -> Run:
         swaps = self.swaps and can_swap(problem)
         on_gram = self.route == "auto" and swaps
-        asked = self._schedule() != BiCADMM()._schedule() or driver.control.effort == "high"
+        asked = self._schedule() != _USUAL or driver.control.effort == "high"
         admm = not (on_gram and self.perturb) or asked
-        return Parts(self.working_set, admm, on_gram, swaps, swaps and self.perturb)
+        parts = Parts(self.working_set, admm, on_gram, swaps, swaps and self.perturb)
+        return Run(self, self._schedule(), parts, problem, comm, driver)
 
 
-def makes_swaps(solver: Any, problem: Problem) -> bool:
-    """Whether the solver is a `BiCADMM` that swaps on this problem, as `solve_paths` needs."""
+_USUAL = BiCADMM()._schedule()
+
+
+def run_of_paths(solver: Any, problem: Problem, comm: Communicator, driver: Driver) -> Run | None:
+    """A run whose sizes share one search, if the solver is a `BiCADMM` that has swaps to make."""
     own = isinstance(solver, BiCADMM) and type(solver).solve is BiCADMM.solve
-    return own and solver.swaps and can_swap(problem)
-
-
-def solve_paths(
-    solver: Any, problem: Problem, comm: Communicator, driver: Driver, plan: PathPlan
-) -> list[list[Compact]]:
-    """For each ridge of the plan, a result for each size. Collective."""
-    parts = solver._parts(problem, driver)
-    return Run(solver, solver._schedule(), parts, problem, comm, driver).solve_paths(plan)
+    if not (own and solver.swaps and can_swap(problem)) or nothing_to_choose(problem):
+        return None
+    return solver._run(problem, comm, driver)

@@ -1,6 +1,7 @@
 """Setting up a proof for a fit, and the bound that an ordinary fit can afford."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from psfit.solvers.search.fits import refit
 from psfit.solvers.search.working_set import WorkingSet
 from psfit.solvers.sums.row_sums import Fit, RowSums
 
-# An ordinary fit gives its bound this share of the search's work, and of the effort's usual budget.
+# An ordinary fit gives its bound this share of the search's work, besides the effort's own.
 _SHARE = 0.1
 # From the rows, that affords only a few nodes, which will not close a gap as wide as this.
 _HOPELESS_GAP = 0.01
@@ -53,8 +54,13 @@ class CheapProof:
 
     def __init__(self, sums: RowSums, driver: Driver, working: WorkingSet, n_fits: int = 1) -> None:
         self._sums, self._driver, self._working = sums, driver, working
-        self._rows, self._n_fits = RowsObjective(sums), n_fits
+        self._n_fits = n_fits
         self._gram: GramObjective | None = None
+        self._base = EFFORTS[driver.control.effort].proof
+
+    @cached_property
+    def _rows(self) -> RowsObjective:
+        return RowsObjective(self._sums)
 
     def has_gram(self) -> bool:
         """Whether the whole Gram matrix is at hand, or cheap enough to fetch now."""
@@ -73,11 +79,14 @@ class CheapProof:
 
     def improve(self, fit: Fit, k: int) -> tuple[Fit, float]:
         """A fit of at most k groups that is no worse, and a lower bound for all of them."""
+        problem = self._sums.problem
+        if len(fit.ids) == k and k in (problem.sparsity.n_forced, len(problem.sparsity)):
+            return fit, max(fit.lower, problem.least_objective)
+        if not self._base:
+            return fit, problem.least_objective
         sums, sparsity = self._sums, replace(self._rows.sparsity, k=k)
         best, least, before = self._rows.candidate(fit), self._rows.least, sums.work.spent
         root, budget = Node.root(sparsity, least, best.coef), self._budget() / self._n_fits
-        if root.is_leaf and len(root.allowed) == len(fit.ids):
-            return fit, max(best.lower, least)
         with self._driver.phase("bound"):
             if self._driver.timed_out or not (self.has_gram() or self._is_promising(root, budget)):
                 return fit, least
@@ -96,7 +105,7 @@ class CheapProof:
             return better_of(sums, fit, tree.best), tree.bound
 
     def _budget(self) -> float:
-        return _SHARE * (10 * EFFORTS[self._driver.control.effort].least + self._sums.work.spent)
+        return self._base and self._base + _SHARE * self._sums.work.spent
 
     def _is_promising(self, root: Node, budget: float) -> bool:
         """Whether a pass over X is likely to give a bound that is worth having."""

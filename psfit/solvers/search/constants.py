@@ -19,12 +19,14 @@ class Effort:
     #: The work for perturbation: when the local optima are nearly equal, and when far apart.
     least: float
     most: float
+    #: The work for a lower bound, besides a tenth of the search's.
+    proof: float
 
 
 EFFORTS = {
-    "low": Effort(tries=2, patience=4, agreements=1, least=1e5, most=5e5),
-    "normal": Effort(tries=6, patience=12, agreements=3, least=3e6, most=2e8),
-    "high": Effort(tries=12, patience=40, agreements=16, least=1e9, most=1e10),
+    "low": Effort(tries=2, patience=4, agreements=1, least=1e5, most=5e5, proof=0),
+    "normal": Effort(tries=6, patience=12, agreements=3, least=3e6, most=2e8, proof=3e6),
+    "high": Effort(tries=12, patience=40, agreements=16, least=1e9, most=1e10, proof=2e8),
 }
 
 # The working set.

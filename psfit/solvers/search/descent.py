@@ -1,12 +1,10 @@
-"""The swap loop, and iterated local search around it."""
+"""The swap loop."""
 
 import numpy as np
 
 from psfit.kernels.arrays import TIE
 from psfit.kernels.records import compiled, larger, smaller, tail
-from psfit.kernels.request import assign, fill
 from psfit.solvers.search.constants import (
-    MOST_DROPPED,
     REMEMBERED,
     SKIP_CHANCE,
     SPARE_ROWS,
@@ -36,12 +34,12 @@ def _recall(s: State, key: int) -> float:
 
 
 @compiled
-def _note(s: State, key: int, value: float) -> None:
+def note(s: State, key: int, value: float) -> None:
     s.seen[key % REMEMBERED], s.seen_values[key % REMEMBERED] = key, value
 
 
 @compiled
-def _cheapest(s: State) -> int:
+def cheapest_member(s: State) -> int:
     """The place of the member that costs least to drop; `n_members` if all are forced."""
     best, least, slack = s.n_members, np.inf, tolerance(s, s.value) / 4
     for place in range(s.n_forced, s.n_members):
@@ -68,7 +66,7 @@ def _take_best(s: State, place: int) -> tuple[int, float]:
 @compiled
 def _step(s: State) -> bool:
     """Make a move that lowers the quadratic model, if there is one."""
-    bar, cheapest, place = tolerance(s, s.value), _cheapest(s), s.n_members
+    bar, cheapest, place = tolerance(s, s.value), cheapest_member(s), s.n_members
     if cheapest < place:
         useless = s.exact and drop_cost(s, s.members[cheapest]) <= bar / 2
         if useless or place > s.k:
@@ -116,7 +114,7 @@ def _confirm(s: State, predicted: float, moves: int) -> bool:
     s.values[TRIAL] = _recall(s, key)
     if s.values[TRIAL] < cutoff:
         refit(s, TRIAL, TIE, cutoff)
-        _note(s, key, s.values[TRIAL])
+        note(s, key, s.values[TRIAL])
     trusted = value - s.values[TRIAL] > TRUSTED * predicted > 0
     s.stride = larger(s.stride, 2 * moves) if trusted else larger(moves // 4, 1)
     if s.values[TRIAL] < cutoff:
@@ -169,7 +167,7 @@ def _try_single_moves(s: State) -> bool:
 
 
 @compiled
-def _descend(s: State, afresh: bool) -> None:
+def descend(s: State, afresh: bool) -> None:
     """From the current fit to one of at most k groups that no addition or swap improves.
 
     If the model is exact, its moves need no refit. Else one confirms each `stride` of them.
@@ -206,65 +204,4 @@ def _descend(s: State, afresh: bool) -> None:
         ):
             break
     if s.spent <= s.limit:
-        _note(s, ~key_of(s, CURRENT), 0.0)
-
-
-@compiled
-def _perturb(s: State) -> bool:
-    """Start from the best fit without some groups, which may not come straight back."""
-    copy_fit(s, CURRENT, BEST)
-    size = 0
-    for group in range(s.n_forced, s.n_groups):
-        if s.chosen[BEST, group]:
-            s.barred[size] = group
-            size += 1
-    most = smaller(smaller(size, MOST_DROPPED), larger(3, (size + 1) // 2))
-    s.n_barred = smaller(1 + int(uniform(s) * most), most)
-    for i in range(s.n_barred):
-        other = i + int(uniform(s) * (size - i))
-        s.barred[i], s.barred[other] = s.barred[other], s.barred[i]
-        s.chosen[CURRENT, s.barred[i]] = 0.0
-    s.values[CURRENT] = np.inf
-    return size > 0
-
-
-@compiled
-def search(s: State) -> int:
-    """Do the task that the state describes."""
-    if s.accuracy:
-        refit(s, s.target, s.accuracy, s.cutoff)
-        return 0
-    fill(s.seen_values, -np.inf, REMEMBERED)
-    goal, limit = s.values[s.target], s.limit
-    s.values[BEST], s.stride, s.n_barred = np.inf, 100 * s.k, 0
-    if s.source >= 0:
-        copy_fit(s, CURRENT, s.source)
-    else:
-        assign(s.theta[CURRENT], 0.0, s.theta[s.target], s.q * s.m)
-        fill(s.chosen[CURRENT], 0.0, s.n_groups)
-        fill(s.chosen[CURRENT], 1.0, s.n_forced)
-        for _ in range(s.k - s.n_forced):
-            s.chosen[CURRENT, s.n_forced + int(uniform(s) * (s.n_groups - s.n_forced))] = 1.0
-        s.values[CURRENT] = np.inf
-    if s.source != s.target and goal < np.inf:
-        _note(s, ~key_of(s, s.target), 0.0)
-    stalled = 0
-    while True:
-        _descend(s, s.patience > 0 and s.values[BEST] == np.inf)
-        value, stalled = s.values[CURRENT], stalled + 1
-        if value < s.values[BEST] - tolerance(s, value):
-            copy_fit(s, BEST, CURRENT)
-            stalled = 0
-        best = smaller(goal, s.values[BEST])
-        if s.spent <= limit:
-            s.n_descents += 1
-            s.spread += smaller((value - best) / (abs(best) + tolerance(s, 0.0) + 1e-300), 0.2)
-        agrees = s.source < 0 and abs(s.values[BEST] - goal) <= tolerance(s, goal)
-        perfect = best - s.least <= tolerance(s, best)
-        if stalled >= s.patience or s.stop or s.spent > limit or agrees or perfect:
-            break
-        if not _perturb(s):
-            break
-    place = _cheapest(s)
-    s.cheapest = drop_cost(s, s.members[place]) if place < s.n_members else np.inf
-    return 0
+        note(s, ~key_of(s, CURRENT), 0.0)

@@ -9,6 +9,7 @@ from psfit.kernels.arrays import TIE, Indices
 from psfit.problems.factor import LARGEST_FACTOR, Cholesky
 from psfit.solvers.result import Result, Status
 from psfit.solvers.search.refit import SHARP
+from psfit.solvers.search.state import REFIT
 from psfit.solvers.search.working_set import WorkingSet
 from psfit.solvers.sums.local import Point
 from psfit.solvers.sums.row_sums import Fit, RowSums
@@ -53,7 +54,7 @@ def polished(working: WorkingSet, row: int) -> Fit:
 
 def _refitted(working: WorkingSet, row: int, accuracy: float, cutoff: float) -> Fit:
     state, point = working.state, working.state.request.point
-    working.sums.work.spent += working.run(target=row, accuracy=accuracy, cutoff=cutoff)
+    working.sums.work.spent += working.run(task=REFIT, target=row, accuracy=accuracy, cutoff=cutoff)
     fit, sharp = working.fit(row), None
     if state.smoothing:
         places, theta = point.places[: point.size], state.vectors[SHARP, : state.q * point.size]

@@ -3,7 +3,7 @@
 A single fit is a path of one size.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from queue import SimpleQueue
@@ -19,9 +19,12 @@ from psfit.problems.problem import ProblemSummary
 from psfit.solvers.result import Result
 from psfit.solvers.search import constants as c
 from psfit.solvers.search.fits import finish, polished, refit, report
-from psfit.solvers.search.state import BEST, SIZES, TRIAL
+from psfit.solvers.search.state import BEST, DESCEND, RESTART, SIZES, TRIAL
 from psfit.solvers.search.working_set import WorkingSet
 from psfit.solvers.sums.row_sums import Fit, RowSums
+
+# Knuth's multiplier, which spreads consecutive seeds.
+_MIXER = 6364136223846793005
 
 
 def can_swap(problem: ProblemSummary) -> bool:
@@ -77,14 +80,23 @@ class Search:
         if 2 * size < len(ids):
             self.scores = promises(sums.problem, sums.problem.null_gradient)
             ids = self._with_best(start, size)
-        self._drop_costs = dict.fromkeys(self._rows, 0.0)
-        self.working = WorkingSet(sums, ids, len(ks))
+        lead, slots = min(len(sums.problem.null_theta), 1), SIZES + len(ks)
+        # What the compiled search keeps for each size. It outlasts a working set.
+        self._origins, self._gained, *pending = np.zeros((4, slots), np.intp)
+        self._drop_costs = np.zeros(slots)
+        self._by_size = dict(zip(("downwards", "upwards"), pending, strict=True)) | {
+            "ks": np.array([0] * SIZES + ks) + lead,
+            "origins": self._origins,
+            "gained": self._gained,
+            "drop_costs": self._drop_costs,
+        }
+        self.working = self._working_set(ids)
         self.working.form_gram(None)
         self.working.put(SIZES, ids[: self._all.n_forced], sums.null.point)
-        self.working.put(self._rows[-1], start, sums.null.point)
-        self._unvisited = set(
-            self._rows[1:] if len(start) == self._all.n_forced else self._rows[1:-1]
-        )
+        self._origins[SIZES:] = SIZES, *self._rows[:-1]
+        if len(start) > self._all.n_forced:
+            self.working.put(self._rows[-1], start, sums.null.point)
+            self._origins[-1] = self._rows[-1]
 
     @property
     def covers_all(self) -> bool:
@@ -103,16 +115,16 @@ class Search:
     def descend(self) -> None:
         """Swap, and bring in the groups that the gradient favours, until neither helps."""
         with self._driver.phase("swaps"):
-            self._extend_for(self._descend_all())
+            self._extend_for(self._descend(self._rows))
             if self._widen(self._least() * c.DESCENT_SHARE):
-                self._extend_for(self._descend_all())
+                self._extend_for(self._descend(self._rows))
 
     def offer(self, ids: Indices) -> None:
         """Descend from another method's support, within the working set, for the largest size."""
         with self._driver.phase("swaps"):
             self.working.put(TRIAL, ids, self.fit().point)
-            if self._improve(self._rows[-1], TRIAL):
-                self._extend_for(self._pass_on({self._rows[-1]}))
+            self._origins[-1] = TRIAL
+            self._extend_for(self._descend([]))
 
     def perturb(self, share: float = 1.0, rows: list[int] | None = None) -> None:
         """Restart for a short while, and for longer where the local optima lie far apart."""
@@ -126,14 +138,13 @@ class Search:
                     budgets[row] = most * min(spread / c.WIDE_SPREAD, 1.0) ** 2
             budgets = {row: budget for row, budget in budgets.items() if budget > least}
             if budgets and self._widen(max(budgets.values()) * c.DESCENT_SHARE):
-                self._descend_all()
+                self._descend(self._rows)
             for row, budget in budgets.items():
                 self._restart(row, budget)
             values = self.working.state.values
-            gained = {row for row in self._rows if self.sums.better(values[row], before[row])}
-            for row in gained:  # the budget may have cut its descent short
-                self._improve(row, row)
-            self._extend_for(self._pass_on(gained))
+            if gained := [row for row in self._rows if self.sums.better(values[row], before[row])]:
+                self._by_size["downwards"][gained] = self._by_size["upwards"][gained] = 1
+                self._extend_for(sorted({*gained, *self._descend(gained)}))
 
     def _least(self) -> float:
         return self._effort.least * (1 + self.sums.work.spent / c.LARGE_WORK)
@@ -151,11 +162,14 @@ class Search:
         scores[ids] = np.inf
         return kernels.top_k(scores, max(size, len(ids)))
 
+    def _working_set(self, ids: Indices, twin: WorkingSet | None = None) -> WorkingSet:
+        working = WorkingSet(self.sums, ids, len(self._ks), twin)
+        working.state.set(**self._by_size)
+        return working
+
     def _grow(self, size: int) -> None:
         earlier = self.working
-        self.working = WorkingSet(
-            self.sums, self._with_best(earlier.sparsity.ids, size), len(self._ks)
-        )
+        self.working = self._working_set(self._with_best(earlier.sparsity.ids, size))
         self.working.take_fits(earlier)
         self.working.form_gram(earlier)
 
@@ -167,7 +181,7 @@ class Search:
         self._grow(size)
         return True
 
-    def _extend_for(self, rows: set[int]) -> None:
+    def _extend_for(self, rows: list[int]) -> None:
         """Add the outside groups whose gradient at these fits promises a gain, while that helps."""
         sums = self.sums
         while rows and not self.covers_all and not self._driver.expired():
@@ -184,7 +198,7 @@ class Search:
                 return
             most = len(some) * (self._all.k + c.SPARE_GROUPS) // (1 + (len(some) > 1))
             self._grow(len(inside) + min(2 * wanted + c.SPARE_GROUPS // 2, most))
-            rows = self._descend_all()
+            rows = self._descend(self._rows)
 
     def _bar(self, row: int, fit: Fit) -> float:
         """The squared gradient norm above which a group may improve a fit."""
@@ -197,155 +211,82 @@ class Search:
             return 2 * typical * sums.tolerance(fit.objective)
         return 2 * typical * c.PROMISE * self._drop_costs[row]
 
-    # Descents.
-
-    def _improve(self, row: int, source: int) -> bool:
-        """Descend at one size from a fit of any size; whether that beats its best."""
-        working, state = self.working, self.working.state
-        self.sums.work.spent += working.run(**self._task(row, source, 0, np.inf, 1))
-        if row == source or self.sums.better(state.values[BEST], state.values[row]):
-            self._drop_costs[row] = state.cheapest
-        elif self._ks[row - SIZES] >= state.chosen[row].sum() - state.lead:
-            return False
-        return self._keep(
-            row, state.theta[BEST], state.chosen[BEST], state.values[BEST], state.converged[BEST]
-        )
-
-    def _task(
-        self, row: int, source: int, patience: int, limit: float, seed: int
-    ) -> dict[str, Any]:
-        k = self._ks[row - SIZES] + self.working.state.lead
-        task = {
-            "k": k,
-            "source": source,
-            "target": row,
-            "tries": self._effort.tries,
-            "accuracy": 0.0,
-        }
-        return task | {"patience": patience, "limit": limit, "seed": seed}
-
-    def _keep(
-        self, row: int, theta: Floats, chosen: Floats, value: float, converged: float
-    ) -> bool:
-        state = self.working.state
-        gained = self.sums.better(value, state.values[row])
-        state.theta[row], state.chosen[row] = theta, chosen
-        state.values[row], state.converged[row] = value, converged
-        if gained and len(self._ks) == 1:
-            self._driver.record(float(value))
-        return gained
-
-    def _descend_all(self) -> set[int]:
-        """Descend at every size, from its own fit or else the last; gives those that gained."""
-        gained, fresh = set(), self._unvisited
-        for row in self._rows:
-            if self._improve(row, row - (row in fresh)):
-                gained.add(row)
-        self._unvisited = set()
-        return self._pass_on(gained, {row - 1 for row in fresh})
-
-    def _pass_on(self, gained: set[int], passed_up: set[int] = frozenset()) -> set[int]:
-        """Start the neighbours of each size that has gained from it, until no more gain."""
-        gained, down, up = set(gained), set(gained), gained - passed_up
-        while (up or down) and len(self._ks) > 1 and not self._driver.expired():
-            step, row = (-1, max(down)) if down else (1, min(up))
-            (up if step > 0 else down).remove(row)
-            if row + step in self._rows and self._improve(row + step, row):
-                gained.add(row + step)
-                up.add(row + step)
-                down.add(row + step)
-        state = self.working.state
-        for row in self._rows[1:]:  # whatever the clock says
-            if self.sums.better(state.values[row - 1], state.values[row]):
-                self._keep(
-                    row,
-                    state.theta[row - 1],
-                    state.chosen[row - 1],
-                    state.values[row - 1],
-                    state.converged[row - 1],
-                )
-        return gained
+    def _descend(self, rows: Iterable[int]) -> list[int]:
+        """Descend from these fits, unless a size has another origin; gives those that gained."""
+        for row in rows:
+            if self._origins[row] < 0:
+                self._origins[row] = row
+        self._gained[:] = 0
+        self.sums.work.spent += self.working.run(task=DESCEND, limit=np.inf)
+        self._driver.record(float(self.working.state.values[-1]))
+        return self._gained.nonzero()[0].tolist()
 
     # Restarts.
 
     def _restart(self, row: int, budget: float) -> tuple[bool, float]:
         """Iterated local search from the fit, and then from random supports.
 
-        Gives whether they agreed on the best, and the mean relative distance of their optima from it.
+        Gives whether they agreed on the best, and how far from it their optima were on average.
         """
-        sums, values, k = self.sums, self.working.state.values, self._ks[row - SIZES]
-        least = sums.problem.least_objective
-        if k in (self._all.n_forced, len(self._all)) or not sums.better(least, values[row]):
-            return True, 0.0
-        end, seed = sums.work.spent + budget, next(self._seeds) * 100_003
-        done = agreements = n_descents = 0
-        spread = 0.0
-        while (
-            agreements < self._effort.agreements
-            and sums.work.spent < end
-            and not self._driver.expired()
+        sums, state, k = self.sums, self.working.state, self._ks[row - SIZES]
+        if k in (self._all.n_forced, len(self._all)) or not sums.better(
+            state.least, state.values[row]
         ):
+            return True, 0.0
+        end, seed, needed = sums.work.spent + budget, next(self._seeds), self._effort.agreements
+        done, agreements, n_descents, spread, gained = 0, 0, 0, 0.0, True
+        while gained and sums.work.spent < end and not self._driver.expired():
             for outcome in self._outcomes(row, seed, done, budget / 2):
                 sums.work.spent += outcome.work
-                done, n_descents, spread = (
-                    done + 1,
-                    n_descents + outcome.n_descents,
-                    spread + outcome.spread,
-                )
-                if sums.better(outcome.value, values[row]):
-                    self._keep(row, outcome.theta, outcome.chosen, outcome.value, outcome.converged)
-                    agreements = 0
-                    break  # later restarts must see the new fit
-                agreements += done > 1 and not sums.better(values[row], outcome.value)
-                self._driver.record(float(values[row]), keep=False)
+                done, n_descents = done + 1, n_descents + outcome.n_descents
+                spread += outcome.spread
+                if gained := sums.better(outcome.value, state.values[row]):
+                    state.theta[row], state.chosen[row] = outcome.theta, outcome.chosen
+                    state.values[row], state.converged[row] = outcome.value, outcome.converged
+                agrees = done > 1 and not sums.better(state.values[row], outcome.value)
+                agreements = 0 if gained else agreements + agrees
+                self._driver.record(float(state.values[row]), keep=gained)
+                # After a gain, any restarts that threads have made ahead are out of date.
                 if (
-                    agreements == self._effort.agreements
+                    gained
+                    or agreements == needed
                     or sums.work.spent >= end
                     or self._driver.expired()
                 ):
                     break
-        return agreements == self._effort.agreements, spread / max(n_descents, 1)
+        return agreements == needed, spread / max(n_descents, 1)
 
     def _outcomes(self, row: int, seed: int, first: int, limit: float) -> Iterator[_Outcome]:
-        """Restarts in order, from number `first` on. Each depends on its number alone, so threads
-        can work ahead.
-        """
-        main = self.working
-        n_threads = 1 if main.Z is None else threads.parts(64, int(limit))
-        sets = (
-            [main]
-            if n_threads == 1
-            else [
-                WorkingSet(self.sums, main.sparsity.ids, len(self._ks), main)
-                for _ in range(n_threads)
-            ]
+        """Restarts in order from number `first` on. Threads can work ahead, as none needs another."""
+        main, idle, twins = self.working, SimpleQueue[WorkingSet](), []
+        n_threads = (
+            1 if main.Z is None else threads.parts(self._effort.agreements * 4, int(limit / 2))
         )
-        idle: SimpleQueue[WorkingSet] = SimpleQueue()
-        for working in sets:
-            working.take_fits(main) if working is not main else None
+        for _ in range(n_threads if n_threads > 1 else 0):
+            twins.append(twin := self._working_set(main.sparsity.ids, main))
+            twin.take_fits(main)
+        for working in twins or [main]:
             idle.put(working)
 
         def restart(number: int) -> _Outcome:
             state = (working := idle.get()).state
             try:
-                state.centre = state.centre if state.quadratic else -1
-                mixed = 1 + (seed + number) * 6364136223846793005 % 2**64 // 2**33 % (2**31 - 2)
-                work = working.run(
-                    **self._task(row, -1 if number else row, self._effort.patience, limit, mixed)
-                )
+                working.forget_model()
+                own = 1 + (seed * 100_003 + number) * _MIXER % 2**64 // 2**33 % (2**31 - 2)
+                task = {"source": -1 if number else row, "target": row, "seed": own, "limit": limit}
+                work = working.run(task=RESTART, patience=self._effort.patience, **task)
                 best = state.theta[BEST].copy(), state.chosen[BEST].copy(), state.values[BEST]
                 return _Outcome(*best, state.converged[BEST], work, state.n_descents, state.spread)
             finally:
                 idle.put(working)
 
-        ahead = threads.ahead(restart, count(first), n_threads) if n_threads > 1 else None
+        ahead = threads.ahead(restart, count(first), n_threads)
         try:
-            yield from map(restart, count(first)) if ahead is None else (each for _, each in ahead)
+            yield from (each for _, each in ahead) if twins else map(restart, count(first))
         finally:
-            for working in sets:
-                working.cancelled = working is not main
-            main.state.n_sweeps = 1 << 40
-            main.state.centre = main.state.centre if main.state.quadratic else -1
+            for twin in twins:
+                twin.cancelled = True
+            main.forget_model()
 
 
 def refine(

@@ -17,6 +17,8 @@ from psfit.solvers.search.constants import SLICE
 # Rows of `State.theta`: a support being tried, the one being descended from, the best of this
 # restart, and then the best of each size.
 TRIAL, CURRENT, BEST, SIZES = 0, 1, 2, 3
+# Values of `State.task`: refit `target`, make one restart for it, or descend at every size.
+REFIT, RESTART, DESCEND = 0, 1, 2
 # Values of `State.stop`: only finish a model, or return at once.
 FINISH, RETURN = 1, 2
 
@@ -56,16 +58,26 @@ class State(Record):
     null_value: float
     least: float
 
-    # The task: from the fit in row `source`, or a random one if -1, improve that in `target`.
-    k: int
+    # The task. It names rows of `theta`; a `source` of -1 is a random support.
+    task: int
     source: int
     target: int
     tries: int
     patience: int
     seed: int
-    #: Above zero for a refit alone, to this relative accuracy, which may give up above `cutoff`.
+    #: A refit's relative accuracy, and the objective above which it may give up.
     accuracy: float
     cutoff: float
+    #: By row: the most groups, the row to descend from or -1, whether the fit has gained, whether
+    #: the smaller and the larger size have yet to start from it, and its least drop cost.
+    n_fits: int
+    ks: Integers
+    origins: Integers
+    gained: Integers
+    downwards: Integers
+    upwards: Integers
+    drop_costs: Vector
+    k: int
 
     # Counted work; see `psfit.solvers.sums.work` for the prices.
     spent: float
@@ -79,8 +91,6 @@ class State(Record):
     #: How many descents there were, and the sum of their relative distances from the best.
     n_descents: int
     spread: float
-    #: The least drop cost in the last tableau.
-    cheapest: float
 
     # Fits, by row: coefficients (q, m), flattened; 1 for each group in the support; and objectives.
     theta: Matrix

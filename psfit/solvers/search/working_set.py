@@ -9,14 +9,17 @@ from psfit.kernels.arrays import Floats, Indices
 from psfit.kernels.records import Callback
 from psfit.kernels.request import EXPANSION, NEWTON, ROWS, Coefficients, Request
 from psfit.problems.factor import LARGEST_FACTOR
-from psfit.solvers.search import descent
+from psfit.solvers.models import Models
+from psfit.solvers.search import restarts
 from psfit.solvers.search.constants import (
     CACHED_ENTRIES,
     CHEAP_ROW,
+    EFFORTS,
     GRACE,
     HESSIAN_ENTRIES,
     MEMORY,
     REMEMBERED,
+    SLICE,
     SPARE_GROUPS,
 )
 from psfit.solvers.search.state import FINISH, RETURN, SIZES, State
@@ -150,6 +153,8 @@ class WorkingSet:
             costs=np.empty(k + 1),
             without=np.empty((q + 1 + widest, m)),
             square=np.empty(widest * (widest + 1)),
+            n_fits=SIZES + self.n_sizes,
+            tries=EFFORTS[self.sums.driver.control.effort].tries,
             barred=np.empty(k, np.intp),
             seen=np.zeros(REMEMBERED, np.intp),
             seen_values=np.empty(REMEMBERED),
@@ -159,10 +164,14 @@ class WorkingSet:
 
     def take_ridge(self) -> None:
         """Take up the ridge of the sums' problem. Every fit must then be made again."""
+        self.state.ridge[self._lead :] = self.sums.problem.ridge[self.columns[:, 0]]
+        self.state.values[:] = np.inf
+        self.forget_model()
+
+    def forget_model(self) -> None:
+        """Make the next task independent of those before it."""
         state = self.state
-        state.ridge[self._lead :] = self.sums.problem.ridge[self.columns[:, 0]]
-        state.values[:], state.n_sweeps = np.inf, 1 << 40
-        state.centre = state.centre if state.quadratic else -1
+        state.n_sweeps, state.centre = 1 << 40, state.centre if state.quadratic else -1
 
     def form_gram(self, earlier: "WorkingSet | None") -> None:
         """Fetch a quadratic's whole Gram matrix at once, unless its rows are cheap one by one."""
@@ -200,6 +209,15 @@ class WorkingSet:
 
     def _places_of(self, earlier: "WorkingSet") -> Indices:
         return self.sparsity.entries(self.sparsity.locate(earlier.sparsity.ids))
+
+    def models(self) -> Models:
+        """The fits of all sizes."""
+        state, lead = self.state, self._lead
+        theta = state.theta[SIZES:].reshape(self.n_sizes, self._q, -1)
+        used = theta[:, :, lead:].any(axis=(0, 1)).nonzero()[0]
+        used = used[self.sparsity.columns[used].argsort()]
+        coef = theta[:, :, lead + used].transpose(2, 0, 1)
+        return Models(self.sparsity.columns[used], coef, theta[:, :, :lead].sum(axis=2))
 
     def take_fits(self, earlier: "WorkingSet") -> None:
         """Those of a set that this one contains."""
@@ -250,8 +268,9 @@ class WorkingSet:
     def run(self, **task: float) -> float:
         """Do a task of the `State`, and give the work that it took."""
         state = self.state
-        state.set(spent=0.0, next_pause=0.0, n_descents=0, spread=0.0, **task)
-        if records.run(descent.search, state):
+        state.set(spent=0.0, next_pause=SLICE, n_descents=0, spread=0.0, **task)
+        self._pause()
+        if records.run(restarts.search, state):
             raise self._errors.pop()
         return state.spent
 

@@ -1,0 +1,54 @@
+"""Many models in one table, to be scored."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from psfit.kernels.arrays import Floats, Indices
+from psfit.problems.problem import Problem
+from psfit.solvers.result import Compact
+
+# Linear predictors held at once, over all ranks.
+_PREDICTED_ENTRIES = 1 << 22
+
+
+@dataclass(frozen=True, eq=False)
+class Models:
+    """Coefficients of a problem's standardised columns, and intercepts."""
+
+    #: The ascending features that any model uses.
+    columns: Indices
+    #: Shapes (columns, models, outputs) and (models, outputs).
+    coef: Floats
+    intercepts: Floats
+
+    @classmethod
+    def of(cls, problem: Problem, results: Sequence[Compact]) -> "Models":
+        columns, q = np.unique(np.concatenate([each.rows for each in results])), problem.n_outputs
+        coef, intercepts = np.zeros((len(columns), len(results), q)), np.zeros((len(results), q))
+        for index, compact in enumerate(results):
+            rows, own = compact.rows, compact.result.coef
+            coef[np.searchsorted(columns, rows), index] = own / problem.factor[rows, None]
+            if problem.local.loss.separable:
+                intercepts[index] = compact.result.intercept + problem.centre[rows] @ own
+        return cls(columns, coef, intercepts - problem.level)
+
+    def predictors(self, problem: Problem, rows: Indices | None = None) -> Iterator[Floats]:
+        """Each model's eta on this rank's rows, or some `rows`, as `LocalObjective.terms_at` takes it.
+
+        Several models share each read of their columns. On a grid, run this inside `agreed`.
+        """
+        device, (count, q) = problem.device, self.intercepts.shape
+        step = max(1, _PREDICTED_ENTRIES // (problem.n_samples * q))
+        used = problem.features.select(self.columns, "working set" if step < count else None)
+        for first in range(0, count, step):
+            intercepts = self.intercepts[first : first + step].reshape(-1, 1)
+            if len(self.columns):
+                table = self.coef[:, first : first + step].reshape(len(self.columns), -1)
+                eta = used.times(device.put(np.ascontiguousarray(table)))
+            else:
+                eta = device.xp.zeros((len(problem.local.weights), len(intercepts)))
+            eta = device.xp.ascontiguousarray((eta if rows is None else eta[rows]).T)
+            eta += device.put(intercepts)
+            yield from eta if q == 1 else eta.reshape(len(intercepts) // q, q, eta.shape[1])

@@ -1,0 +1,132 @@
+"""Iterated local search, a descent at every size, and the way into the compiled search."""
+
+import numpy as np
+
+from psfit.kernels.records import compiled, larger, smaller
+from psfit.kernels.request import fill
+from psfit.solvers.search.constants import MOST_DROPPED, REMEMBERED
+from psfit.solvers.search.descent import cheapest_member, descend, note
+from psfit.solvers.search.gains import drop_cost
+from psfit.solvers.search.refit import refit
+from psfit.solvers.search.state import (
+    BEST,
+    CURRENT,
+    REFIT,
+    RESTART,
+    SIZES,
+    State,
+    copy_fit,
+    key_of,
+    tolerance,
+    uniform,
+)
+
+
+@compiled
+def _perturb(s: State) -> bool:
+    """Start from the best fit without some groups, which may not come straight back."""
+    copy_fit(s, CURRENT, BEST)
+    size = 0
+    for group in range(s.n_forced, s.n_groups):
+        if s.chosen[BEST, group]:
+            s.barred[size] = group
+            size += 1
+    most = smaller(smaller(size, MOST_DROPPED), larger(3, (size + 1) // 2))
+    s.n_barred = smaller(1 + int(uniform(s) * most), most)
+    for i in range(s.n_barred):
+        other = i + int(uniform(s) * (size - i))
+        s.barred[i], s.barred[other] = s.barred[other], s.barred[i]
+        s.chosen[CURRENT, s.barred[i]] = 0.0
+    s.values[CURRENT] = np.inf
+    return size > 0
+
+
+@compiled
+def _restart(s: State, source: int, target: int, patience: int) -> None:
+    """Descend at the size of `target`, and perturb until that stalls. The outcome is in BEST."""
+    fill(s.seen_values, -np.inf, REMEMBERED)
+    goal, stalled, s.k = s.values[target], 0, s.ks[target]
+    s.values[BEST], s.stride, s.n_barred = np.inf, 100 * s.k, 0
+    if source >= 0:
+        copy_fit(s, CURRENT, source)
+    else:
+        fill(s.theta[CURRENT], 0.0, s.q * s.m)
+        fill(s.chosen[CURRENT], 0.0, s.n_groups)
+        fill(s.chosen[CURRENT], 1.0, s.n_forced)
+        for _ in range(s.k - s.n_forced):
+            s.chosen[CURRENT, s.n_forced + int(uniform(s) * (s.n_groups - s.n_forced))] = 1.0
+        s.values[CURRENT] = np.inf
+    if source != target and goal < np.inf:
+        note(s, ~key_of(s, target), 0.0)
+    while True:
+        descend(s, patience > 0 and s.values[BEST] == np.inf)
+        value, stalled = s.values[CURRENT], stalled + 1
+        if value < s.values[BEST] - tolerance(s, value):
+            copy_fit(s, BEST, CURRENT)
+            stalled = 0
+        best = smaller(goal, s.values[BEST])
+        if s.spent <= s.limit:
+            s.n_descents += 1
+            s.spread += smaller((value - best) / (abs(best) + tolerance(s, 0.0) + 1e-300), 0.2)
+        agrees = source < 0 and abs(s.values[BEST] - goal) <= tolerance(s, goal)
+        perfect = best - s.least <= tolerance(s, best)
+        if (
+            stalled >= patience
+            or s.stop
+            or s.spent > s.limit
+            or agrees
+            or perfect
+            or not _perturb(s)
+        ):
+            return
+
+
+@compiled
+def _improve(s: State, source: int, target: int) -> None:
+    """Descend at one size from the fit of any, and keep the outcome if it is better."""
+    _restart(s, source, target, 0)
+    gained = s.values[BEST] < s.values[target] - tolerance(s, s.values[BEST])
+    if gained or source == target:
+        copy_fit(s, target, BEST)
+        place = cheapest_member(s)
+        s.drop_costs[target] = drop_cost(s, s.members[place]) if place < s.n_members else np.inf
+    if gained:
+        s.gained[target] = s.downwards[target] = s.upwards[target] = 1
+    if source == target - 1:
+        s.upwards[source] = 0
+
+
+@compiled
+def _descend_all(s: State) -> None:
+    """From each size's origin, and then from each neighbour that has gained, until none does."""
+    last = s.n_fits - 1
+    for row in range(SIZES, last + 1):
+        if s.origins[row] >= 0:
+            _improve(s, s.origins[row], row)
+        s.origins[row] = -1
+    while not s.stop:
+        source = target = 0
+        for row in range(last - 1, SIZES - 1, -1):
+            source, target = (row, row + 1) if s.upwards[row] else (source, target)
+        for row in range(SIZES + 1, last + 1):
+            source, target = (row, row - 1) if s.downwards[row] else (source, target)
+        if not source:
+            break
+        if target < source:
+            s.downwards[source] = 0
+        _improve(s, source, target)
+    for row in range(SIZES + 1, last + 1):  # whatever the clock says
+        if s.values[row - 1] < s.values[row] - tolerance(s, s.values[row - 1]):
+            copy_fit(s, row, row - 1)
+
+
+@compiled
+def search(s: State) -> int:
+    """Do the state's task."""
+    if s.task == REFIT:
+        refit(s, s.target, s.accuracy, s.cutoff)
+    elif s.task == RESTART:
+        _restart(s, s.source, s.target, s.patience)
+    else:
+        _descend_all(s)
+    return 0
