@@ -102,7 +102,8 @@ class Sparsity:
     def with_outputs(self, q: int) -> "Sparsity":
         """The set in which each column has become q; see `OutputsDesign`."""
         columns = (q * self.columns[:, None] + np.arange(q)).ravel()
-        return replace(self, columns=columns, starts=q * self.starts)
+        box = None if self.box is None else self.box.repeat(q, axis=1)
+        return replace(self, columns=columns, starts=q * self.starts, box=box)
 
     @property
     def is_bounded(self) -> bool:

@@ -115,6 +115,7 @@ class Run:
             return finish(sums, self._without_swaps(sums), method, self._exhausted, bound=least)
         search = self._searched(sums, [sparsity.k])
         if not parts.perturbation:
+            search.widen()
             return report(sums, search.polished(), method, self._exhausted, bound=least)
         (fit,), (bound,), perturbed = self._perturb_and_prove(search, [sparsity.k], 1.0)
         method = method if perturbed else method.removesuffix("perturbation") + "proof"
@@ -136,6 +137,7 @@ class Run:
             if self._parts.perturbation:
                 fits, bounds, _ = self._perturb_and_prove(search, ks, plan.share)
             else:
+                search.widen()
                 fits, bounds = list(map(search.polished, range(len(ks)))), [-np.inf] * len(ks)
             results = (
                 report(sums, fit, method, self._exhausted, bound=bound)
@@ -188,6 +190,7 @@ class Run:
         if still_open:
             search.perturb(share, still_open)
         fits = list(map(search.polished, sizes))
+        proof.working = search.working
         proofs = proofs or [proof.improve(fits[i], ks[i]) for i in sizes]
         for i, (found, _) in enumerate(proofs):
             if sums.better(found.objective, fits[i].objective):

@@ -8,9 +8,9 @@ import numpy as np
 from psfit.kernels.arrays import Floats
 from psfit.problems.factor import LARGEST_FACTOR
 from psfit.problems.problem import Problem
-from psfit.solvers.bounds.dual import is_confined
+from psfit.solvers.bounds.dual import Minorant, is_confined
 from psfit.solvers.bounds.gram import GramObjective, eigenvalue_shift
-from psfit.solvers.bounds.nodes import Candidate, Node
+from psfit.solvers.bounds.nodes import Candidate, Coefficients, Node
 from psfit.solvers.bounds.objective import Objective
 from psfit.solvers.bounds.rows import RowsObjective
 from psfit.solvers.bounds.tree import Tree
@@ -53,7 +53,7 @@ class CheapProof:
     """Branch and bound within a small share of a search's work, for `n_fits` fits of one ridge."""
 
     def __init__(self, sums: RowSums, driver: Driver, working: WorkingSet, n_fits: int = 1) -> None:
-        self._sums, self._driver, self._working = sums, driver, working
+        self._sums, self._driver, self.working = sums, driver, working
         self._n_fits = n_fits
         self._gram: GramObjective | None = None
         self._base = EFFORTS[driver.control.effort].proof
@@ -69,7 +69,7 @@ class CheapProof:
         if self._gram is None and has_gram(problem):
             columns = problem.sparsity.columns
             size = len(columns)
-            known = self._working.gram
+            known = self.working.gram
             if known is not None:
                 known = known + np.diag(problem.ridge[columns]) if len(known) == size else None
             fetching = 0.0 if known is not None else sums.work.product_cost(size // 2, size)
@@ -88,7 +88,7 @@ class CheapProof:
         best, least, before = self._rows.candidate(fit), self._rows.least, sums.work.spent
         root, budget = Node.root(sparsity, least, best.coef), self._budget() / self._n_fits
         with self._driver.phase("bound"):
-            if self._driver.timed_out or not (self.has_gram() or self._is_promising(root, budget)):
+            if self._driver.timed_out or not (self.has_gram() or self._is_promising(fit, k)):
                 return fit, least
             objective: Objective = self._gram or self._rows
             tree, end = Tree(objective, best, 0.0, np.inf), objective.spent + budget
@@ -107,18 +107,24 @@ class CheapProof:
     def _budget(self) -> float:
         return self._base and self._base + _SHARE * self._sums.work.spent
 
-    def _is_promising(self, root: Node, budget: float) -> bool:
-        """Whether a pass over X is likely to give a bound that is worth having."""
-        rows, sparsity = self._rows, self._rows.sparsity
-        if not is_confined(rows.curvature, sparsity):
+    def _is_promising(self, fit: Fit, k: int) -> bool:
+        """Whether the ridge or the bounds make the fit's own tangent a bound that is worth having.
+
+        More columns can only lower it, so the working set can show that it is useless.
+        """
+        working, rows = self.working, self._rows
+        if not is_confined(rows.curvature, rows.sparsity):
             return False
-        if 4 * rows.step_cost(2 * len(root.start.places)) <= budget:
-            return True
-        if self._n_fits > 1:
-            return False
-        # More columns can only lower the bound, so the working set can show that it is useless.
-        only = sparsity.entries(sparsity.locate(self._working.sparsity.ids))
-        tangent = rows.tangent(root.start.dense(len(rows.curvature)), root.start.places, only)
+        sparsity, point = (
+            replace(working.sparsity.with_outputs(self._sums.problem.n_outputs), k=k),
+            fit.point,
+        )
+        gradient = self._sums.coordinator.sum("gradient_on", point, sparsity.columns)
+        ridge, x = self._sums.problem.ridge, np.zeros(len(self._sums.problem.ridge))
+        x[point.columns] = point.theta[len(self._sums.problem.null_theta) :]
+        loss = fit.objective - ridge @ x**2 / 2
+        tangent = Minorant(loss - gradient @ x[sparsity.columns], gradient, ridge[sparsity.columns])
+        root = Node.root(sparsity, -np.inf, Coefficients.of(np.zeros(0)))
         return tangent.verdict(tangent.gains(sparsity), root).bound > rows.least
 
 

@@ -18,15 +18,16 @@ class Effort:
     agreements: int
     #: The work for perturbation: when the local optima are nearly equal, and when far apart.
     least: float
+    again: float
     most: float
     #: The work for a lower bound, besides a tenth of the search's.
     proof: float
 
 
 EFFORTS = {
-    "low": Effort(tries=2, patience=4, agreements=1, least=1e5, most=5e5, proof=0),
-    "normal": Effort(tries=6, patience=12, agreements=3, least=3e6, most=2e8, proof=3e6),
-    "high": Effort(tries=12, patience=40, agreements=16, least=1e9, most=1e10, proof=2e8),
+    "low": Effort(tries=5, patience=4, agreements=1, least=2e5, again=0.5, most=5e5, proof=0),
+    "normal": Effort(tries=20, patience=12, agreements=3, least=1e6, again=3, most=2e8, proof=3e6),
+    "high": Effort(tries=60, patience=40, agreements=16, least=1e9, again=30, most=1e10, proof=2e8),
 }
 
 # The working set.
@@ -37,6 +38,11 @@ FREE_WORK = 1e5
 #: An outside group joins if its gradient promises this share of the cheapest drop cost. The
 #: gradient understates the gain of a column that is like a member.
 PROMISE = 0.25
+RESTART_TRIES = 2
+LEAST_SHARE = 0.2
+PATH = 4
+WIDEN_SHARE = 2.0
+CLEAR = 0.1
 #: For perturbation it grows until a descent costs this share of the budget.
 DESCENT_SHARE = 0.02
 #: Cached Hessian rows, in entries. Up to the first size of X, one row alone is cheap to fetch.
@@ -74,6 +80,8 @@ SLICE, GRACE = 5e6, 0.05
 #: Pairs of steps and gradient changes that correct a Hessian that is old or only block diagonal.
 MEMORY = 10
 MOST_STEPS = 500
+#: Softmax refits converge only linearly, so the search takes objectives this close as equal.
+SOFTMAX_TIE = 1e-6
 #: Beyond this many entries, outputs share one Hessian.
 HESSIAN_ENTRIES = 1 << 24
 #: A kink's width shrinks by this factor at each stage. Below the least, Hessians lose their rank.

@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from psfit.kernels.arrays import TIE
 from psfit.kernels.records import compiled, larger, smaller, tail
 from psfit.solvers.search.constants import (
     REMEMBERED,
-    SKIP_CHANCE,
     SPARE_ROWS,
     TRUSTED,
 )
@@ -43,7 +41,7 @@ def cheapest_member(s: State) -> int:
     """The place of the member that costs least to drop; `n_members` if all are forced."""
     best, least, slack = s.n_members, np.inf, tolerance(s, s.value) / 4
     for place in range(s.n_forced, s.n_members):
-        cost = drop_cost(s, s.members[place])
+        cost = drop_cost(s, s.members[place]) + s.surcharges[s.members[place]]
         if cost < least - slack:
             best, least = place, cost
     return best
@@ -79,7 +77,7 @@ def _step(s: State) -> bool:
             s.gains[place, s.starts[s.barred[i]]] = 0.0
         s.tops[place] = largest(s.gains[place], s.m)
         j, gain = _take_best(s, place)
-        while s.n_barred and s.tops[place] > bar and uniform(s) < SKIP_CHANCE:
+        while s.n_barred and s.tops[place] > bar and uniform(s) < s.x4:
             j, gain = _take_best(s, place)
     if gain <= bar:
         s.n_barred = 0
@@ -111,9 +109,9 @@ def _confirm(s: State, predicted: float, moves: int) -> bool:
     key, value = key_of(s, TRIAL), s.values[CURRENT]
     slack = tolerance(s, value)
     cutoff = value + slack / 4 if predicted == np.inf else value - slack
-    s.values[TRIAL] = _recall(s, key)
+    s.values[TRIAL] = value if key == key_of(s, CURRENT) else _recall(s, key)
     if s.values[TRIAL] < cutoff:
-        refit(s, TRIAL, TIE, cutoff)
+        refit(s, TRIAL, s.tie / 10, cutoff)
         note(s, key, s.values[TRIAL])
     trusted = value - s.values[TRIAL] > TRUSTED * predicted > 0
     s.stride = larger(s.stride, 2 * moves) if trusted else larger(moves // 4, 1)
@@ -132,16 +130,17 @@ def _try_single_moves(s: State) -> bool:
         return False
     for place in range(first, last):
         score(s, place)
-    for _ in range(s.tries):
+    tries = 0
+    for _ in range(s.tries + int(s.x2 * (last - first))):
         place, best, slack = -1, -np.inf, tolerance(s, s.value) / 4
         for other in range(first, last):
             top, cost = s.tops[other], s.costs[other]
             # In an exponential tail an addition gains twice what the model says, and a drop that
             # is large beside the objective leaves the region where the model holds.
-            error = smaller(1.0, 0.5 + 2 * cost / abs(s.value)) if s.self_concordant else 1.0
+            error = smaller(1.0, s.x1 + 2 * cost / abs(s.value)) if s.self_concordant else 1.0
             if top > larger(cost * (1 - error), slack) and top - cost > best + slack:
                 place, best = other, top - cost
-        if place < 0 or s.stop == RETURN:
+        if place < 0 or s.stop == RETURN or tries == s.tries:
             break
         group = s.members[place] if place < s.n_members else -1
         j, predicted = _take_best(s, place)
@@ -161,8 +160,12 @@ def _try_single_moves(s: State) -> bool:
             s.chosen[TRIAL, group] = 0.0
         if _confirm(s, predicted, 1):
             return True
-        # The model may have misjudged the leaver, and so its other swaps too.
-        s.costs[place] += smaller(larger(best + s.values[TRIAL] - s.value, 0.0), s.costs[place]) / 2
+        # Where a column nearly separates the classes, the model puts its drop cost far too low.
+        error = larger(best + s.values[TRIAL] - s.value, 0.0)
+        tries += group < 0 or error < s.x3 * s.costs[place]
+        if group >= 0:
+            s.costs[place] += error
+            s.surcharges[group] += error
     return False
 
 
@@ -173,11 +176,17 @@ def descend(s: State, afresh: bool) -> None:
     If the model is exact, its moves need no refit. Else one confirms each `stride` of them.
     """
     if not s.exact and s.values[CURRENT] == np.inf:
-        refit(s, CURRENT, TIE, np.inf)
-    while s.exact or _recall(s, ~key_of(s, CURRENT)) == -np.inf:
+        refit(s, CURRENT, s.tie / 10, np.inf)
+    while s.exact or s.n_barred or _recall(s, ~key_of(s, CURRENT)) == -np.inf:
         sweep_to(s, afresh)
-        moves, start, excess = 0, s.value, s.n_members - s.k
-        stride = 100 * s.k if s.exact else larger(s.stride, larger(s.n_barred, excess))
+        moves, start, excess, on_model = 0, s.value, s.n_members - s.k, False
+        for i in range(s.n_barred):
+            for place in range(s.n_members):
+                if s.members[place] == s.barred[i]:
+                    leave(s, place)
+                    on_model = True
+                    break
+        stride = 100 * s.k if s.exact or on_model else larger(s.stride, larger(s.n_barred, excess))
         while moves < stride and (stride > 1 or s.n_barred or excess > 0):
             late = (s.stop == RETURN and moves > 0) or s.spent > s.limit
             if (late and s.n_members <= s.k) or not _step(s):
@@ -193,11 +202,16 @@ def descend(s: State, afresh: bool) -> None:
             afresh = True
         elif excess > 0:
             store(s, CURRENT)
-            refit(s, CURRENT, TIE, np.inf)
+            refit(s, CURRENT, s.tie / 10, np.inf)
         elif moves:
             store(s, TRIAL)
             improved = _confirm(s, start - s.value, moves)
-            if s.stop == RETURN or s.spent > s.limit or (s.stop and improved):
+            if (
+                s.stop == RETURN
+                or s.spent > s.limit
+                or (s.stop and improved)
+                or (on_model and not improved)
+            ):
                 return
         elif (
             start - s.least <= tolerance(s, start) or s.spent > s.limit or not _try_single_moves(s)

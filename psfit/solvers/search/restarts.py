@@ -6,7 +6,7 @@ from psfit.kernels.records import compiled, larger, smaller
 from psfit.kernels.request import fill
 from psfit.solvers.search.constants import MOST_DROPPED, REMEMBERED
 from psfit.solvers.search.descent import cheapest_member, descend, note
-from psfit.solvers.search.gains import drop_cost
+from psfit.solvers.search.gains import drop_cost, score
 from psfit.solvers.search.refit import refit
 from psfit.solvers.search.state import (
     BEST,
@@ -23,7 +23,15 @@ from psfit.solvers.search.state import (
 
 
 @compiled
-def _perturb(s: State) -> bool:
+def _is_better(s: State, one: int, other: int) -> bool:
+    value = s.values[one]
+    if s.values[other] == np.inf:
+        return True
+    return value < s.values[other] - tolerance(s, value) and key_of(s, one) != key_of(s, other)
+
+
+@compiled
+def _perturb(s: State, on_model: bool) -> bool:
     """Start from the best fit without some groups, which may not come straight back."""
     copy_fit(s, CURRENT, BEST)
     size = 0
@@ -32,12 +40,12 @@ def _perturb(s: State) -> bool:
             s.barred[size] = group
             size += 1
     most = smaller(smaller(size, MOST_DROPPED), larger(3, (size + 1) // 2))
-    s.n_barred = smaller(1 + int(uniform(s) * most), most)
+    s.n_barred = smaller(int(s.x5 + uniform(s) * (most + 1 - s.x5)), most)
     for i in range(s.n_barred):
         other = i + int(uniform(s) * (size - i))
         s.barred[i], s.barred[other] = s.barred[other], s.barred[i]
-        s.chosen[CURRENT, s.barred[i]] = 0.0
-    s.values[CURRENT] = np.inf
+        s.chosen[CURRENT, s.barred[i]] = on_model
+    s.values[CURRENT] = s.values[BEST] if on_model else np.inf
     return size > 0
 
 
@@ -58,26 +66,23 @@ def _restart(s: State, source: int, target: int, patience: int) -> None:
         s.values[CURRENT] = np.inf
     if source != target and goal < np.inf:
         note(s, ~key_of(s, target), 0.0)
+    on_model = False
     while True:
         descend(s, patience > 0 and s.values[BEST] == np.inf)
         value, stalled = s.values[CURRENT], stalled + 1
-        if value < s.values[BEST] - tolerance(s, value):
+        if _is_better(s, CURRENT, BEST):
             copy_fit(s, BEST, CURRENT)
             stalled = 0
         best = smaller(goal, s.values[BEST])
-        if s.spent <= s.limit:
+        if s.spent <= s.limit and not on_model:
             s.n_descents += 1
             s.spread += smaller((value - best) / (abs(best) + tolerance(s, 0.0) + 1e-300), 0.2)
         agrees = source < 0 and abs(s.values[BEST] - goal) <= tolerance(s, goal)
         perfect = best - s.least <= tolerance(s, best)
-        if (
-            stalled >= patience
-            or s.stop
-            or s.spent > s.limit
-            or agrees
-            or perfect
-            or not _perturb(s)
-        ):
+        # Perturbing the model alone is far cheaper, so that comes first.
+        on_model = stalled < patience and not s.exact
+        stuck = stalled >= (patience if s.exact else patience + patience // 2)
+        if stuck or s.stop or s.spent > s.limit or agrees or perfect or not _perturb(s, on_model):
             return
 
 
@@ -85,11 +90,13 @@ def _restart(s: State, source: int, target: int, patience: int) -> None:
 def _improve(s: State, source: int, target: int) -> None:
     """Descend at one size from the fit of any, and keep the outcome if it is better."""
     _restart(s, source, target, 0)
-    gained = s.values[BEST] < s.values[target] - tolerance(s, s.values[BEST])
+    gained = _is_better(s, BEST, target)
     if gained or source == target:
         copy_fit(s, target, BEST)
         place = cheapest_member(s)
         s.drop_costs[target] = drop_cost(s, s.members[place]) if place < s.n_members else np.inf
+        score(s, s.n_members)
+        s.closeness = s.tops[s.n_members] / (s.drop_costs[target] + 1e-300)
     if gained:
         s.gained[target] = s.downwards[target] = s.upwards[target] = 1
     if source == target - 1:

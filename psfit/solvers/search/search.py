@@ -83,7 +83,7 @@ class Search:
         lead, slots = min(len(sums.problem.null_theta), 1), SIZES + len(ks)
         # What the compiled search keeps for each size. It outlasts a working set.
         self._origins, self._gained, *pending = np.zeros((4, slots), np.intp)
-        self._drop_costs = np.zeros(slots)
+        self._drop_costs, self._descent_work = np.zeros(slots), 0.0
         self._by_size = dict(zip(("downwards", "upwards"), pending, strict=True)) | {
             "ks": np.array([0] * SIZES + ks) + lead,
             "origins": self._origins,
@@ -116,7 +116,11 @@ class Search:
         """Swap, and bring in the groups that the gradient favours, until neither helps."""
         with self._driver.phase("swaps"):
             self._extend_for(self._descend(self._rows))
-            if self._widen(self._least() * c.DESCENT_SHARE):
+
+    def widen(self) -> None:
+        """Descend among as many groups as the effort affords: all, on a small problem."""
+        with self._driver.phase("swaps"):
+            if self._widen(self._least() * c.WIDEN_SHARE / len(self._ks)):
                 self._extend_for(self._descend(self._rows))
 
     def offer(self, ids: Indices) -> None:
@@ -128,8 +132,12 @@ class Search:
 
     def perturb(self, share: float = 1.0, rows: list[int] | None = None) -> None:
         """Restart for a short while, and for longer where the local optima lie far apart."""
-        share *= min(1.0, c.FITS_PER_PATH / len(self._ks))
-        least, most = share * self._least(), share * self._effort.most
+        effort, each = self._effort, share / len(self._ks)
+        again = (self.working.state.closeness >= c.CLEAR) * effort.again * self._descent_work
+        least = effort.least * min(1.0, max(each, share * c.LEAST_SHARE)) + again * each / (
+            1 + c.PATH * (len(self._ks) > 1)
+        )
+        most = effort.most * min(each, 1.0)
         with self._driver.phase("perturbation"):
             before, budgets = self.working.state.values.copy(), {}
             for row in self._rows if rows is None else [self._rows[index] for index in rows]:
@@ -137,7 +145,10 @@ class Search:
                 if not agreed or not self.covers_all:
                     budgets[row] = most * min(spread / c.WIDE_SPREAD, 1.0) ** 2
             budgets = {row: budget for row, budget in budgets.items() if budget > least}
-            if budgets and self._widen(max(budgets.values()) * c.DESCENT_SHARE):
+            wanted = max(
+                [least * c.WIDEN_SHARE, *(c.DESCENT_SHARE * each for each in budgets.values())]
+            )
+            if self._widen(wanted):
                 self._descend(self._rows)
             for row, budget in budgets.items():
                 self._restart(row, budget)
@@ -147,7 +158,8 @@ class Search:
                 self._extend_for(sorted({*gained, *self._descend(gained)}))
 
     def _least(self) -> float:
-        return self._effort.least * (1 + self.sums.work.spent / c.LARGE_WORK)
+        clear = self.working.state.closeness < c.CLEAR
+        return self._effort.least + (not clear) * self._effort.again * self._descent_work
 
     # The working set.
 
@@ -197,7 +209,10 @@ class Search:
             if not wanted:
                 return
             most = len(some) * (self._all.k + c.SPARE_GROUPS) // (1 + (len(some) > 1))
-            self._grow(len(inside) + min(2 * wanted + c.SPARE_GROUPS // 2, most))
+            self._grow(
+                len(inside)
+                + max(min(2 * wanted + c.SPARE_GROUPS // 2, most), self._affordable(c.FREE_WORK))
+            )
             rows = self._descend(self._rows)
 
     def _bar(self, row: int, fit: Fit) -> float:
@@ -217,7 +232,11 @@ class Search:
             if self._origins[row] < 0:
                 self._origins[row] = row
         self._gained[:] = 0
-        self.sums.work.spent += self.working.run(task=DESCEND, limit=np.inf)
+        work = self.working.run(task=DESCEND, tries=self._effort.tries, limit=np.inf)
+        self.sums.work.spent, self._descent_work = (
+            self.sums.work.spent + work,
+            self._descent_work + work,
+        )
         self._driver.record(float(self.working.state.values[-1]))
         return self._gained.nonzero()[0].tolist()
 
@@ -240,10 +259,11 @@ class Search:
                 sums.work.spent += outcome.work
                 done, n_descents = done + 1, n_descents + outcome.n_descents
                 spread += outcome.spread
-                if gained := sums.better(outcome.value, state.values[row]):
+                agrees = np.array_equal(outcome.chosen, state.chosen[row])
+                if gained := not agrees and sums.better(outcome.value, state.values[row]):
                     state.theta[row], state.chosen[row] = outcome.theta, outcome.chosen
                     state.values[row], state.converged[row] = outcome.value, outcome.converged
-                agrees = done > 1 and not sums.better(state.values[row], outcome.value)
+                agrees = done > 1 and (agrees or not sums.better(state.values[row], outcome.value))
                 agreements = 0 if gained else agreements + agrees
                 self._driver.record(float(state.values[row]), keep=gained)
                 # After a gain, any restarts that threads have made ahead are out of date.
@@ -268,13 +288,18 @@ class Search:
         for working in twins or [main]:
             idle.put(working)
 
+        learned = main.state.surcharges.copy()
+
         def restart(number: int) -> _Outcome:
             state = (working := idle.get()).state
             try:
                 working.forget_model()
+                state.surcharges[:] = learned
                 own = 1 + (seed * 100_003 + number) * _MIXER % 2**64 // 2**33 % (2**31 - 2)
                 task = {"source": -1 if number else row, "target": row, "seed": own, "limit": limit}
-                work = working.run(task=RESTART, patience=self._effort.patience, **task)
+                work = working.run(
+                    task=RESTART, tries=c.RESTART_TRIES, patience=self._effort.patience, **task
+                )
                 best = state.theta[BEST].copy(), state.chosen[BEST].copy(), state.values[BEST]
                 return _Outcome(*best, state.converged[BEST], work, state.n_descents, state.spread)
             finally:
@@ -287,6 +312,7 @@ class Search:
             for twin in twins:
                 twin.cancelled = True
             main.forget_model()
+            main.state.surcharges[:] = learned
 
 
 def refine(

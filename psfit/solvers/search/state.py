@@ -1,6 +1,5 @@
 """The arrays of the compiled search, and its two ways out: for sums over rows, and to pause."""
 
-from psfit.kernels.arrays import TIE
 from psfit.kernels.records import (
     CallbackError,
     Integers,
@@ -55,6 +54,8 @@ class State(Record):
     self_concordant: int
     smoothing: float
     null_intercepts: Vector
+    #: Objectives this close, relatively, are equal as far as refits can tell.
+    tie: float
     null_value: float
     least: float
 
@@ -126,6 +127,15 @@ class State(Record):
     #: The tableau's first q rows, its pivots and a member's whitened rows, without that member.
     without: Matrix
     square: Vector
+    #: By group: how far refits have shown the model's drop cost to be too low.
+    surcharges: Vector
+    #: The last tableau's best addition, as a share of its least drop cost.
+    closeness: float
+    x1: float
+    x2: float
+    x3: float
+    x4: float
+    x5: float
     stride: int
     barred: Integers
     n_barred: int
@@ -166,7 +176,7 @@ def ask(s: State, kind: int, work: float) -> None:
 @compiled
 def tolerance(s: State, value: float) -> float:
     """The least gain from `value` that is not a tie or rounding error."""
-    return TIE * abs(value) + 1e-13 * abs(s.null_value)
+    return s.tie * abs(value) + 1e-13 * abs(s.null_value)
 
 
 @compiled

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 from psfit.kernels import records
-from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.arrays import TIE, Floats, Indices
 from psfit.kernels.records import Callback
 from psfit.kernels.request import EXPANSION, NEWTON, ROWS, Coefficients, Request
 from psfit.problems.factor import LARGEST_FACTOR
@@ -14,18 +14,20 @@ from psfit.solvers.search import restarts
 from psfit.solvers.search.constants import (
     CACHED_ENTRIES,
     CHEAP_ROW,
-    EFFORTS,
     GRACE,
     HESSIAN_ENTRIES,
     MEMORY,
     REMEMBERED,
     SLICE,
+    SOFTMAX_TIE,
     SPARE_GROUPS,
 )
 from psfit.solvers.search.state import FINISH, RETURN, SIZES, State
 from psfit.solvers.sums.in_memory import CompiledSums, dense_columns
 from psfit.solvers.sums.local import Point
 from psfit.solvers.sums.row_sums import Fit, RowSums
+
+X = dict(x1=0.5, x2=1.0, x3=0.5, x4=0.5, x5=1.0)
 
 
 class WorkingSet:
@@ -108,6 +110,7 @@ class WorkingSet:
             self_concordant=problem.self_concordant,
             smoothing=problem.smoothing,
             null_intercepts=intercepts - problem.softmax * intercepts.sum() / q,
+            tie=SOFTMAX_TIE if problem.softmax else TIE,
             null_value=problem.null_objective,
             least=problem.least_objective,
             per_evaluation=work.per_evaluation,
@@ -154,7 +157,8 @@ class WorkingSet:
             without=np.empty((q + 1 + widest, m)),
             square=np.empty(widest * (widest + 1)),
             n_fits=SIZES + self.n_sizes,
-            tries=EFFORTS[self.sums.driver.control.effort].tries,
+            surcharges=np.zeros(state.n_groups),
+            **X,
             barred=np.empty(k, np.intp),
             seen=np.zeros(REMEMBERED, np.intp),
             seen_values=np.empty(REMEMBERED),
@@ -229,6 +233,7 @@ class WorkingSet:
             old.values,
             old.converged,
         )
+        own.surcharges[groups] = old.surcharges
         own.theta.reshape(-1, own.m)[:, places] = old.theta.reshape(-1, old.m)
 
     def put(self, row: int, ids: Indices, start: Point) -> None:
