@@ -121,6 +121,7 @@ def build_problem(
         quadratic=loss.quadratic,
         self_concordant=loss.self_concordant,
         smoothing=loss.smoothing,
+        separable=loss.separable,
         n_outputs=q,
         softmax=q > 1 and isinstance(loss, Logistic),
         least_objective=loss.least,

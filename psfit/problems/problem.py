@@ -34,6 +34,7 @@ class ProblemSummary:
     bounds: Floats | None = None
     #: As for a `Loss`.
     self_concordant: bool = True
+    separable: bool = True
     smoothing: float = 0.0
     #: Each feature has a column for each output. Softmax couples them.
     n_outputs: int = 1

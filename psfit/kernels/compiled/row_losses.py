@@ -335,13 +335,41 @@ def cox(risks: Risks) -> int:
 
 
 @vectorised
-def risk_means(risks: Risks) -> int:
-    """Take the outer products of the risk sets' means off the chunk's `product`."""
-    chunk, hazards, at_risk, dying = risks.chunk, risks.hazards, risks.at_risk, risks.dying
-    column, weighted, to_risk, squares = chunk.column, chunk.eta[0], risks.to_risk, risks.squares
-    for i in range(chunk.n):
+def risk_squares(risks: Risks) -> int:
+    """`risk_means`, for ``product[0]`` as the product of `column` with itself."""
+    chunk, hazards, at_risk, follows = risks.chunk, risks.hazards, risks.at_risk, risks.follows
+    column, last, squares, total, mean = chunk.column, risks.last, risks.squares, 0.0, 0.0
+    if risks.n_terms == risks.n_steps:
+        fill(at_risk, 0.0, risks.n_steps + 1)
+        for i in range(chunk.n):
+            at_risk[last[i]] += hazards[i] * column[i]
+        for step in range(risks.n_steps - 1, -1, -1):
+            mean += at_risk[step]
+            total, mean = total + squares[step] * mean * mean, mean if follows[step] else 0.0
+    else:
+        _weighted_totals(risks)
+        for term in range(risks.n_terms):
+            mean = (
+                at_risk[risks.step_of[term]] - risks.gone[term] * risks.dying[risks.step_of[term]]
+            )
+            total += squares[term] * mean * mean
+    chunk.product[0] -= total
+    return 0
+
+
+@vectorised
+def _weighted_totals(risks: Risks) -> None:
+    hazards, column, weighted = risks.hazards, risks.chunk.column, risks.chunk.eta[0]
+    for i in range(risks.chunk.n):
         weighted[i] = hazards[i] * column[i]
     _totals(risks, weighted)
+
+
+@vectorised
+def risk_means(risks: Risks) -> int:
+    """Take the outer products of the risk sets' means off the chunk's `product`."""
+    at_risk, dying, to_risk, squares = risks.at_risk, risks.dying, risks.to_risk, risks.squares
+    _weighted_totals(risks)
     if risks.n_terms == risks.n_steps:
         for step in range(risks.n_steps):
             to_risk[step] = squares[step] * at_risk[step]
@@ -351,5 +379,5 @@ def risk_means(risks: Risks) -> int:
             mean = squares[term] * (at_risk[step] - gone * dying[step])
             to_risk[step] += mean
             risks.to_dying[step] += gone * mean
-    _spread(risks, -1.0, chunk.product)
+    _spread(risks, -1.0, risks.chunk.product)
     return 0

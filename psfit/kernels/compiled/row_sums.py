@@ -69,6 +69,7 @@ class Rows(Record):
     loss: Pointer
     #: Only if `coupled`, as rows are by risk sets; a chunk then has all of them.
     coupling: Pointer
+    coupling_of_diagonal: Pointer
     coupled: int
     #: Scratch: (BATCH, chunk_size), (larger(q, BATCH), m) and 0, 1, ..., m - 1.
     weighted: Matrix
@@ -178,13 +179,16 @@ def _add_blocks(rows: Rows) -> None:
     for group in range(request.n_groups):
         j = request.starts[group]
         size, out = request.starts[group + 1] - j, request.blocks[j]
-        if size > 1 or rows.coupled:
+        if size > 1:
             _add_hessian(rows, chunk.shared, every, j, size, every, size, out, widest, True)
         else:
             z, shared, total = _column(rows, j), chunk.shared, 0.0
             for i in range(chunk.n):
                 total += shared[i] * z[i] * z[i]
             out[0] += total
+            if rows.coupled:
+                chunk.column, chunk.product = z, out
+                call(rows.coupling_of_diagonal)
 
 
 @compiled

@@ -115,7 +115,7 @@ class Run:
             return finish(sums, self._without_swaps(sums), method, self._exhausted, bound=least)
         search = self._searched(sums, [sparsity.k])
         if not parts.perturbation:
-            search.widen()
+            search.verify()
             return report(sums, search.polished(), method, self._exhausted, bound=least)
         (fit,), (bound,), perturbed = self._perturb_and_prove(search, [sparsity.k], 1.0)
         method = method if perturbed else method.removesuffix("perturbation") + "proof"
@@ -123,13 +123,16 @@ class Run:
 
     def _searches(self, sums: RowSums, plan: PathPlan) -> Iterator[Search]:
         """One search, once it has descended under each ridge in turn."""
-        search = None
+        search, thorough = None, self._driver.control.effort == "high"
         for l2 in plan.l2s:
             sums.problem = self._problem.with_l2(l2)
             if search:
                 search.working.take_ridge()
                 search.descend()
-            yield (search := search or self._searched(sums, plan.limits(self._problem.sparsity)))
+            yield (
+                search := search
+                or self._searched(sums, plan.limits(self._problem.sparsity), plan.draft)
+            )
 
     def _paths(self, sums: RowSums, plan: PathPlan) -> list[list[Compact]]:
         ks, paths, method = plan.limits(self._problem.sparsity), [], str(self._parts)
@@ -137,7 +140,7 @@ class Run:
             if self._parts.perturbation:
                 fits, bounds, _ = self._perturb_and_prove(search, ks, plan.share)
             else:
-                search.widen()
+                search.verify()
                 fits, bounds = list(map(search.polished, range(len(ks)))), [-np.inf] * len(ks)
             results = (
                 report(sums, fit, method, self._exhausted, bound=bound)
@@ -158,12 +161,12 @@ class Run:
                 drafts.append(search.working.models())
         return drafts
 
-    def _searched(self, sums: RowSums, ks: list[int]) -> Search:
+    def _searched(self, sums: RowSums, ks: list[int], draft: bool = False) -> Search:
         """A search that has descended from forward selection, and from the ADMM's support."""
         self._require_consensus()
         with self._driver.phase("working set"):
             start = self._problem.support_of(self._driver.control.start)
-            search = Search(sums, ks, start, restricted=self._parts.working_set)
+            search = Search(sums, ks, start, restricted=self._parts.working_set, draft=draft)
         search.descend()
         if self._parts.admm and not self._driver.expired():
             ids, fit = search.working.sparsity.ids, search.fit()
@@ -182,7 +185,7 @@ class Run:
         With the Gram matrix the proofs come first, since they may make perturbation needless.
         """
         sums, sizes = search.sums, range(len(ks))
-        proof = CheapProof(sums, self._driver, search.working, len(ks))
+        proof = CheapProof(sums, self._driver, search.working, len(ks), search.stands_out())
         proofs = [proof.improve(search.fit(i), ks[i]) for i in sizes] if proof.has_gram() else []
         still_open = [
             i for i in sizes if not proofs or sums.better(proofs[i][1], proofs[i][0].objective)

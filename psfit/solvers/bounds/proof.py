@@ -1,5 +1,6 @@
 """Setting up a proof for a fit, and the bound that an ordinary fit can afford."""
 
+import math
 from dataclasses import replace
 from functools import cached_property
 
@@ -8,6 +9,7 @@ import numpy as np
 from psfit.kernels.arrays import Floats
 from psfit.problems.factor import LARGEST_FACTOR
 from psfit.problems.problem import Problem
+from psfit.problems.sparsity import Sparsity
 from psfit.solvers.bounds.dual import Minorant, is_confined
 from psfit.solvers.bounds.gram import GramObjective, eigenvalue_shift
 from psfit.solvers.bounds.nodes import Candidate, Coefficients, Node
@@ -22,8 +24,10 @@ from psfit.solvers.sums.row_sums import Fit, RowSums
 
 # An ordinary fit gives its bound this share of the search's work, besides the effort's own.
 _SHARE = 0.1
+# Least squares is worth trying with this few supports.
+_FEW_SUPPORTS = 1_000_000
 # From the rows, that affords only a few nodes, which will not close a gap as wide as this.
-_HOPELESS_GAP = 0.01
+_HOPELESS_GAP = 0.02
 
 
 def has_gram(problem: Problem) -> bool:
@@ -52,9 +56,11 @@ def objective_for(problem: Problem, sums: RowSums) -> Objective:
 class CheapProof:
     """Branch and bound within a small share of a search's work, for `n_fits` fits of one ridge."""
 
-    def __init__(self, sums: RowSums, driver: Driver, working: WorkingSet, n_fits: int = 1) -> None:
+    def __init__(
+        self, sums: RowSums, driver: Driver, working: WorkingSet, n_fits: int, stands_out: bool
+    ) -> None:
         self._sums, self._driver, self.working = sums, driver, working
-        self._n_fits = n_fits
+        self._n_fits, self._stands_out = n_fits, stands_out
         self._gram: GramObjective | None = None
         self._base = EFFORTS[driver.control.effort].proof
 
@@ -66,7 +72,7 @@ class CheapProof:
         """Whether the whole Gram matrix is at hand, or cheap enough to fetch now."""
         problem, sums = self._sums.problem, self._sums
         assert isinstance(problem, Problem)
-        if self._gram is None and has_gram(problem):
+        if self._base and self._gram is None and has_gram(problem) and self._is_within_reach():
             columns = problem.sparsity.columns
             size = len(columns)
             known = self.working.gram
@@ -82,14 +88,18 @@ class CheapProof:
         problem = self._sums.problem
         if len(fit.ids) == k and k in (problem.sparsity.n_forced, len(problem.sparsity)):
             return fit, max(fit.lower, problem.least_objective)
-        if not self._base:
+        if self._driver.timed_out:
             return fit, problem.least_objective
+        bound = problem.least_objective
+        if not self.has_gram():
+            with self._driver.phase("bound"):
+                bound = self._dual_bound(fit, k)
+            if not (self._base and bound >= fit.objective * (1 - _HOPELESS_GAP)):
+                return fit, bound
         sums, sparsity = self._sums, replace(self._rows.sparsity, k=k)
-        best, least, before = self._rows.candidate(fit), self._rows.least, sums.work.spent
-        root, budget = Node.root(sparsity, least, best.coef), self._budget() / self._n_fits
+        best, before = self._rows.candidate(fit), sums.work.spent
+        root, budget = Node.root(sparsity, bound, best.coef), self._budget() / self._n_fits
         with self._driver.phase("bound"):
-            if self._driver.timed_out or not (self.has_gram() or self._is_promising(fit, k)):
-                return fit, least
             objective: Objective = self._gram or self._rows
             tree, end = Tree(objective, best, 0.0, np.inf), objective.spent + budget
 
@@ -104,28 +114,49 @@ class CheapProof:
             sums.work.spent = before  # so that the rest of the search is as without a proof
             return better_of(sums, fit, tree.best), tree.bound
 
-    def _budget(self) -> float:
-        return self._base and self._base + _SHARE * self._sums.work.spent
-
-    def _is_promising(self, fit: Fit, k: int) -> bool:
-        """Whether the ridge or the bounds make the fit's own tangent a bound that is worth having.
-
-        More columns can only lower it, so the working set can show that it is useless.
-        """
-        working, rows = self.working, self._rows
-        if not is_confined(rows.curvature, rows.sparsity):
-            return False
-        sparsity, point = (
-            replace(working.sparsity.with_outputs(self._sums.problem.n_outputs), k=k),
-            fit.point,
+    def _is_within_reach(self) -> bool:
+        """Whether the supports are few, or the best stands out, or a ridge helps the bounds."""
+        problem = self._sums.problem
+        few = (
+            math.comb(len(problem.sparsity), min(problem.sparsity.k, len(problem.sparsity) // 2))
+            <= _FEW_SUPPORTS
         )
-        gradient = self._sums.coordinator.sum("gradient_on", point, sparsity.columns)
-        ridge, x = self._sums.problem.ridge, np.zeros(len(self._sums.problem.ridge))
-        x[point.columns] = point.theta[len(self._sums.problem.null_theta) :]
-        loss = fit.objective - ridge @ x**2 / 2
-        tangent = Minorant(loss - gradient @ x[sparsity.columns], gradient, ridge[sparsity.columns])
-        root = Node.root(sparsity, -np.inf, Coefficients.of(np.zeros(0)))
-        return tangent.verdict(tangent.gains(sparsity), root).bound > rows.least
+        return few or self._stands_out or problem.ridge.any()
+
+    def _budget(self) -> float:
+        return self._base + _SHARE * self._sums.work.spent
+
+    def _dual_bound(self, fit: Fit, k: int) -> float:
+        """From the loss's tangent at a polished fit, and the ridge or the bounds.
+
+        More columns can only lower it, so the working set can show that a pass over X is useless.
+        """
+        sums, problem = self._sums, self._sums.problem
+        least, whole, ridge = problem.least_objective, problem.sparsity, problem.ridge
+        if not (fit.converged and is_confined(ridge[whole.columns], whole)):
+            return least
+        x = np.zeros(len(ridge))
+        x[fit.point.columns] = fit.point.theta[len(problem.null_theta) :]
+        if problem.smoothing:  # at a kink the tangent needs a rounding, and intercepts to suit it
+            own = x[whole.columns]
+            return max(_lowest(self._rows.tangent(own, own.nonzero()[0]), whole, k), least)
+        loss, inside = fit.objective - ridge @ x**2 / 2, whole.restrict(self.working.sparsity.ids)
+        for sparsity in [inside] if len(inside) == len(whole) else [inside, whole]:
+            if sparsity is inside:
+                gradient = sums.coordinator.sum("gradient_on", fit.point, inside.columns)
+            else:
+                gradient = sums.gradient(fit)[whole.columns]
+            tangent = Minorant(
+                loss - gradient @ x[sparsity.columns], gradient, ridge[sparsity.columns]
+            )
+            if (bound := _lowest(tangent, sparsity, k)) <= least:
+                return least
+        return bound
+
+
+def _lowest(tangent: Minorant, sparsity: Sparsity, k: int) -> float:
+    root = Node.root(replace(sparsity, k=k), -np.inf, Coefficients.of(np.zeros(0)))
+    return tangent.verdict(tangent.gains(sparsity), root).bound
 
 
 def better_of(sums: RowSums, fit: Fit, found: Candidate) -> Fit:

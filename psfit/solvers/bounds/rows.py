@@ -45,17 +45,11 @@ class RowsObjective:
     def value(self, x: Floats, places: Indices) -> float:
         return self._settled(x, places)[1]
 
-    def tangent(self, x: Floats, places: Indices, only: Indices | None = None) -> Minorant:
-        """With `only`, other places get no linear term. That is no minorant, but costs less."""
+    def tangent(self, x: Floats, places: Indices) -> Minorant:
         point, _, below = self._settled(x, places)
         columns = self.sparsity.columns
-        if only is None:
-            self._sums.work.evaluation(len(columns))
-            gradient = self._coordinator.sum("gradients", [point])[0, columns]
-        else:
-            self._sums.work.evaluation(len(only))
-            gradient = np.zeros(len(columns))
-            gradient[only] = self._coordinator.sum("gradient_on", point, columns[only])
+        self._sums.work.evaluation(len(columns))
+        gradient = self._coordinator.sum("gradients", [point])[0, columns]
         return Minorant(below - float(gradient @ x), gradient, self.curvature)
 
     def hessian(self, x: Floats, places: Indices) -> Floats:

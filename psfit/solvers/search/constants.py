@@ -10,44 +10,45 @@ from dataclasses import dataclass
 class Effort:
     """How hard the search tries."""
 
-    #: Swaps that a refit must reject before a support counts as a local optimum.
+    #: Swaps that refits must reject before the answer counts as a local optimum.
     tries: int
     #: Perturbations in a row without a gain, after which a restart ends.
     patience: int
     #: Restarts that must come back to the best support for the search to end early.
     agreements: int
-    #: The work for perturbation: when the local optima are nearly equal, and when far apart.
+    #: The work for one descent on a wider working set.
+    width: float
+    #: The work for restarts: in any case; as a multiple of the first descent's, unless the answer
+    #: stands out; where much is at stake; and where the local optima prove to lie far apart.
     least: float
     again: float
+    rugged: float
     most: float
     #: The work for a lower bound, besides a tenth of the search's.
     proof: float
 
 
 EFFORTS = {
-    "low": Effort(tries=5, patience=4, agreements=1, least=2e5, again=0.5, most=5e5, proof=0),
-    "normal": Effort(tries=20, patience=12, agreements=3, least=1e6, again=3, most=2e8, proof=3e6),
-    "high": Effort(tries=60, patience=40, agreements=16, least=1e9, again=30, most=1e10, proof=2e8),
+    "low": Effort(5, 4, 1, width=1e6, least=1e5, again=0.2, rugged=5e5, most=0, proof=0),
+    "normal": Effort(16, 12, 3, width=5e6, least=7e5, again=0.7, rugged=2e7, most=5e8, proof=3e6),
+    "high": Effort(60, 40, 16, width=3e8, least=5e8, again=30, rugged=2e9, most=1e10, proof=2e8),
 }
 
 # The working set.
 #: It starts with this many groups for each one in the model, and a few more.
 FIRST_GROUPS_PER_MEMBER, SPARE_GROUPS = 2, 16
-#: Its Hessian rows may take this much work in any case: less than going back to Python.
-FREE_WORK = 1e5
-#: An outside group joins if its gradient promises this share of the cheapest drop cost. The
+#: It may grow by this much work in any case, which is what going back to Python takes.
+FREE_WORK = 5e5
+#: Unless the loss is quadratic, a descent forms about this many quadratic models.
+MODELS_PER_DESCENT = 4
+#: An outside group joins if its gradient promises this share of the least drop cost. The
 #: gradient understates the gain of a column that is like a member.
 PROMISE = 0.25
-RESTART_TRIES = 2
-LEAST_SHARE = 0.2
-PATH = 4
-WIDEN_SHARE = 2.0
-CLEAR = 0.1
-#: For perturbation it grows until a descent costs this share of the budget.
+#: For long restarts it grows until a descent takes this share of their budget.
 DESCENT_SHARE = 0.02
-#: Cached Hessian rows, in entries. Up to the first size of X, one row alone is cheap to fetch.
-CHEAP_ROW, CACHED_ENTRIES = 1 << 20, 1 << 21
-#: The ADMM iterates on at most this many of them for each one in the model.
+#: Entries of X up to which one Hessian row alone is cheap, and entries of rows that are cached.
+CHEAP_ROW, CACHED_ENTRIES = 1 << 19, 1 << 21
+#: The ADMM iterates on at most this many groups for each one in the model.
 ADMM_GROUPS_PER_MEMBER = 6
 #: A tableau over every column has at most this many entries.
 LARGEST_TABLEAU = 1 << 26
@@ -55,6 +56,8 @@ LARGEST_TABLEAU = 1 << 26
 SIZES_PER_PASS = 4
 
 # The swap loop.
+#: `Effort.tries` for every descent but the last.
+QUICK_TRIES = 2
 #: Moves between refits double when a refit gains this share of what the model predicted.
 TRUSTED = 0.6
 #: A row of the Hessian comes with those of this many other good candidates, at little more cost.
@@ -67,12 +70,15 @@ SKIP_CHANCE = 0.5
 REMEMBERED = 2048
 
 # The budget.
-#: Local optima that are this far apart on average, relatively, get `Effort.most`.
-WIDE_SPREAD = 0.05
-#: On a large problem, `Effort.least` grows by itself for this much work spent before.
-LARGE_WORK = 1e9
-#: A path's sizes together perturb for as long as this many single fits.
-FITS_PER_PATH = 2.0
+#: A fit stands out if the best addition gains less than this share of the least drop cost.
+STANDS_OUT = 0.2
+#: Much is at stake if the best addition gains this share of the objective.
+HIGH_STAKE = 0.05
+#: Local optima lie far apart at this mean relative distance. Below this size, they are too few
+#: for long restarts to pay.
+WIDE_SPREAD, HARD_SIZE = 0.2, 10
+#: Each size of a path gets at least this share of `Effort.least`.
+LEAST_SHARE = 0.2
 #: Work between looks at the clock, and seconds past the time limit for finishing a model.
 SLICE, GRACE = 5e6, 0.05
 

@@ -74,14 +74,15 @@ def _restart(s: State, source: int, target: int, patience: int) -> None:
             copy_fit(s, BEST, CURRENT)
             stalled = 0
         best = smaller(goal, s.values[BEST])
-        if s.spent <= s.limit and not on_model:
+        best_key = key_of(s, BEST if s.values[BEST] < goal else target)
+        if s.spent <= s.limit and not on_model and key_of(s, CURRENT) != best_key:
             s.n_descents += 1
             s.spread += smaller((value - best) / (abs(best) + tolerance(s, 0.0) + 1e-300), 0.2)
         agrees = source < 0 and abs(s.values[BEST] - goal) <= tolerance(s, goal)
         perfect = best - s.least <= tolerance(s, best)
         # Perturbing the model alone is far cheaper, so that comes first.
-        on_model = stalled < patience and not s.exact
-        stuck = stalled >= (patience if s.exact else patience + patience // 2)
+        on_model = stalled < s.x6 * patience and not s.exact
+        stuck = stalled >= (patience if s.exact else (s.x6 + s.x7) * patience)
         if stuck or s.stop or s.spent > s.limit or agrees or perfect or not _perturb(s, on_model):
             return
 
@@ -96,9 +97,9 @@ def _improve(s: State, source: int, target: int) -> None:
         place = cheapest_member(s)
         s.drop_costs[target] = drop_cost(s, s.members[place]) if place < s.n_members else np.inf
         score(s, s.n_members)
-        s.closeness = s.tops[s.n_members] / (s.drop_costs[target] + 1e-300)
+        s.add_gains[target] = s.tops[s.n_members]
     if gained:
-        s.gained[target] = s.downwards[target] = s.upwards[target] = 1
+        s.gained[target], s.upwards[target], s.downwards[target] = 1, 1, s.both_ways
     if source == target - 1:
         s.upwards[source] = 0
 

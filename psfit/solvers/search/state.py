@@ -65,12 +65,14 @@ class State(Record):
     target: int
     tries: int
     patience: int
+    both_ways: int
     seed: int
     #: A refit's relative accuracy, and the objective above which it may give up.
     accuracy: float
     cutoff: float
     #: By row: the most groups, the row to descend from or -1, whether the fit has gained, whether
-    #: the smaller and the larger size have yet to start from it, and its least drop cost.
+    #: the smaller and the larger size have yet to start from it, its least drop cost, and the
+    #: gain of its best addition.
     n_fits: int
     ks: Integers
     origins: Integers
@@ -78,6 +80,7 @@ class State(Record):
     downwards: Integers
     upwards: Integers
     drop_costs: Vector
+    add_gains: Vector
     k: int
 
     # Counted work; see `psfit.solvers.sums.work` for the prices.
@@ -89,6 +92,7 @@ class State(Record):
     per_evaluation: float
     per_column: float
     per_entry: float
+    per_diagonal: float
     #: How many descents there were, and the sum of their relative distances from the best.
     n_descents: int
     spread: float
@@ -129,12 +133,12 @@ class State(Record):
     square: Vector
     #: By group: how far refits have shown the model's drop cost to be too low.
     surcharges: Vector
-    #: The last tableau's best addition, as a share of its least drop cost.
-    closeness: float
     x1: float
     x2: float
     x3: float
     x4: float
+    x6: float
+    x7: float
     x5: float
     stride: int
     barred: Integers

@@ -185,7 +185,7 @@ def sweep_to(s: State, afresh: bool) -> None:
         if not s.quadratic:
             gather(s, CURRENT, request.centre)
             _forget_rows(s)
-        per_column = s.per_column + (s.q + request.widest) * s.per_entry
+        per_column = s.per_column + s.per_diagonal + (s.q + request.widest) * s.per_entry
         ask(s, EXPANSION, 0.0 if s.quadratic else s.per_evaluation + m * per_column)
         assign(s.gradient[0], 1.0, request.gradient, s.q * m)
         s.centre = key

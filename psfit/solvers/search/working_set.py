@@ -27,7 +27,7 @@ from psfit.solvers.sums.in_memory import CompiledSums, dense_columns
 from psfit.solvers.sums.local import Point
 from psfit.solvers.sums.row_sums import Fit, RowSums
 
-X = dict(x1=0.5, x2=1.0, x3=0.5, x4=0.5, x5=1.0)
+X = dict(x1=0.5, x2=1.0, x3=0.5, x4=0.5, x5=1.0, x6=0.5, x7=1)
 
 
 class WorkingSet:
@@ -36,7 +36,6 @@ class WorkingSet:
     def __init__(
         self, sums: RowSums, ids: Indices, n_sizes: int = 0, twin: "WorkingSet | None" = None
     ) -> None:
-        """A `twin` on the same groups lends its columns and its Gram matrix, for another thread."""
         problem, whole = sums.problem, sums.problem.by_feature
         self.sums, self.n_sizes, self.cancelled = sums, n_sizes, False
         self.sparsity = sparsity = whole if len(ids) == len(whole) else whole.restrict(ids)
@@ -116,6 +115,7 @@ class WorkingSet:
             per_evaluation=work.per_evaluation,
             per_column=work.per_column,
             per_entry=work.per_entry,
+            per_diagonal=work.per_diagonal,
             theta=np.zeros((slots, q * m)),
             chosen=np.zeros((slots, n_groups)),
             values=np.full(slots, np.inf),
@@ -222,6 +222,13 @@ class WorkingSet:
         used = used[self.sparsity.columns[used].argsort()]
         coef = theta[:, :, lead + used].transpose(2, 0, 1)
         return Models(self.sparsity.columns[used], coef, theta[:, :, :lead].sum(axis=2))
+
+    def twin(self) -> "WorkingSet":
+        """A copy for another thread. It shares the columns and the Gram matrix."""
+        twin = WorkingSet(self.sums, self.sparsity.ids, self.n_sizes, self)
+        twin.state.set(ks=self.state.ks)
+        twin.take_fits(self)
+        return twin
 
     def take_fits(self, earlier: "WorkingSet") -> None:
         """Those of a set that this one contains."""

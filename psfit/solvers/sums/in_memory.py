@@ -86,5 +86,6 @@ class CompiledSums(Pointer):
         if not loss.separable:
             self._terms = row_losses.Risks.of(chunk, loss.sets)
             rows.set(coupling=Pointer.to(row_losses.risk_means, self._terms), coupled=1)
+            rows.set(coupling_of_diagonal=Pointer.to(row_losses.risk_squares, self._terms))
         rows.set(loss=Pointer.to(getattr(row_losses, name), self._terms))
         super().__init__(Pointer.to(row_sums.answer, rows).address, rows.address)

@@ -10,7 +10,7 @@ from psfit.problems.problem import ProblemSummary
 _REQUEST, _COMPILED_REQUEST = 60_000, 500
 _MULTIPLY_ADD = 0.06
 _STREAMED_ENTRY = 0.2
-_LOSS_ROW = 5
+_LOSS_ROW, _RISK_ROW = 5, 2
 # A guess at one call of a user's gradient, which each Hessian row or diagonal entry costs.
 _USERS_GRADIENT = 3_000
 # Below this size a sparse matrix counts as dense, so that both forms take the same route.
@@ -33,6 +33,9 @@ class Work:
         self.per_evaluation = _COMPILED_REQUEST + _LOSS_ROW * rows * problem.n_outputs
         self.per_column = 2 * _STREAMED_ENTRY * self.height if n else _USERS_GRADIENT
         self.per_entry = _MULTIPLY_ADD * self.height + 1
+        #: What risk sets add to an entry of the diagonal.
+        self.per_diagonal = 0 if problem.separable else _RISK_ROW * rows
+        self.per_evaluation += 4 * self.per_diagonal
 
     def product_cost(self, left: int, right: int) -> float:
         """The price of a `left` x `right` block of the Hessian."""
