@@ -108,10 +108,10 @@ def test_a_warm_start_keeps_a_better_support():
 
 def test_the_result_says_what_ran_and_claims_no_proof(capsys):
     result = SparseRegressor(4, verbose=True).fit(*problem("squared", p=600)).result_
-    assert result.method == "working set + bicadmm (gram) + swaps + perturbation"
+    assert result.method == "working set + swaps + perturbation"
     assert (result.status, result.lower_bound, result.gap) == ("converged", None, None)
     assert (result.traffic.rounds, result.traffic.bytes) == (0, 0)
-    assert {"first pass", "admm", "swaps", "perturbation"} < set(result.phases)
+    assert {"first pass", "swaps", "perturbation"} < set(result.phases)
     assert result.history[-1].objective == result.objective
     printed = capsys.readouterr()
     assert "objective" in printed.err

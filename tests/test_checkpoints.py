@@ -76,11 +76,12 @@ def path(tmp_path):
 def test_a_stopped_fit_goes_on_to_the_same_answer_with_less_work(monkeypatch, path, name):
     model, X, y = RUNS[name]
     sums = Counter(monkeypatch, Coordinator, "sum")
-    expected, total = sums.of(lambda: clone(model).fit(X, y))
+    expected = clone(model).fit(X, y)
 
     def fit():
         return clone(model).set_params(checkpoint=path).fit(X, y)
 
+    total = sums.of(fit)[1]
     for share in (0.4, 0.9):
         path.unlink(missing_ok=True)
         sums.stop(fit, max(1, int(share * total)))
@@ -98,8 +99,9 @@ def test_a_stopped_fit_goes_on_to_the_same_answer_with_less_work(monkeypatch, pa
 def test_sums_that_no_longer_suit_the_search_are_made_afresh(monkeypatch, path, name, change):
     (model, X, y), sums = RUNS[name], Counter(monkeypatch, Coordinator, "sum")
     X = X[:, :300]
-    expected, total = sums.of(lambda: clone(model).fit(X, y))
     model = clone(model).set_params(checkpoint=path)
+    expected, total = sums.of(lambda: clone(model).fit(X, y))
+    path.unlink()
     sums.stop(lambda: model.fit(X, y), total // 2)
     saved = read_checkpoint(path)
     keys = [key for key, value in saved.entries.items() if isinstance(value, np.ndarray)]
@@ -145,8 +147,9 @@ def on_ranks(n_ranks, model, X, y):
 @pytest.mark.parametrize("name", ["fit", "folds", "logistic"])
 def test_other_ranks_can_go_on(monkeypatch, path, name):
     (model, X, y), sums = RUNS[name], Counter(monkeypatch, Coordinator, "sum")
-    expected, total = sums.of(lambda: clone(model).fit(X, y))
     model = clone(model).set_params(checkpoint=path)
+    expected, total = sums.of(lambda: clone(model).fit(X, y))
+    path.unlink()
     sums.stop(lambda: model.fit(X, y), int(0.9 * total))
     resumed, left = sums.of(lambda: on_ranks(3, model, X, y))
     assert_allclose(resumed.coef_, expected.coef_, rtol=1e-8)

@@ -54,7 +54,6 @@ def test_the_same_as_one_process(loss, shape, form, settings):
 
 def test_a_working_set_whose_columns_visit_in_batches(monkeypatch, loss):
     monkeypatch.setattr("psfit.problems.split._LEAST_VISITING", 1)
-    monkeypatch.setattr("psfit.solvers.search.screening._CHEAP_SCREEN", 0)
     X, y = problem(loss, n=1100, p=1000, k=16)
     alone = estimator(loss, 16, effort="low").fit(X, y)
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, sparse, special
 
 from psfit.kernels import compiled, reference, threads
+from psfit.kernels.arrays import top_k
 
 both = pytest.mark.parametrize("module", [reference, compiled], ids=["numpy", "numba"])
 LAYOUTS = {"C": np.ascontiguousarray, "F": np.asfortranarray, "strided": lambda X: X[::-1, ::2]}
@@ -107,13 +108,12 @@ def test_logistic_rows_keep_their_digits_far_into_the_tails(module, rng):
     assert np.isfinite(module.logistic_rows(np.array([0.0, 1.0]), np.full(2, 1e300))).all()
 
 
-@both
 @pytest.mark.parametrize("k", [0, 1, 7, 50, 60])
-def test_top_k_gives_ties_to_the_lowest(module, rng, k):
+def test_top_k_gives_ties_to_the_lowest(rng, k):
     exact = rng.integers(1, 6, 50).astype(float)
     exact[[3, 30]], exact[[5, 6]] = np.inf, -np.inf
     rounded = exact * (1 + 1e-13 * rng.normal(size=50))
-    assert_array_equal(module.top_k(rounded, k), np.sort(np.argsort(-exact, kind="stable")[:k]))
+    assert_array_equal(top_k(rounded, k), np.sort(np.argsort(-exact, kind="stable")[:k]))
 
 
 @both
@@ -129,13 +129,6 @@ def test_the_l0_proximal_step(module):
 def test_running_totals(module, backwards):
     totals = module.running_totals(np.arange(1.0, 6)[:, None], np.array([0, 3, 3, 5]), backwards)
     assert totals[:, 0].tolist() == ([6, 5, 3, 9, 5] if backwards else [1, 3, 6, 4, 9])
-
-
-@both
-def test_first_best(module):
-    assert module.first_best(np.array([1.0, 3 - 1e-12, 3.0, 2.0]), 1e-9) == 1
-    assert module.first_best(np.array([1.0, 3 - 1e-12, 3.0, 2.0]), 0.0) == 2
-    assert module.first_best(np.full(3, -np.inf), 0.0) == 0
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -164,77 +157,6 @@ def test_bilinear_step_is_the_minimiser(seed, starts):
         lambda z: cost(z, max(lengths(z).sum(), z @ s + v)), z, method="Powell"
     )
     assert cost(z, t) <= rival.fun + 1e-10
-
-
-class Quadratic:
-    """A random least-squares problem, and a tableau built by a module's pivots."""
-
-    def __init__(self, module, rng, support, p=9):
-        X = rng.normal(size=(2 * p, p))
-        self.G, self.c = X.T @ X, X.T @ rng.normal(size=2 * p)
-        self.A, self.H, self.b = np.zeros((6, p)), np.zeros((6, 6)), np.zeros(6)
-        self.r, self.d, self.active = self.c.copy(), np.diag(self.G).copy(), np.zeros(6, np.intp)
-        self.arrays = self.A, self.H, self.b, self.r, self.d
-        self.objective = -sum(
-            module.pivot_in(*self.arrays, self.active, size, j, self.G[j])
-            for size, j in enumerate(support)
-        )
-        self.floor = np.where(np.isin(np.arange(p), support), np.inf, 1e-10)
-
-    def least(self, S):
-        S = list(S)
-        return -self.c[S] @ np.linalg.solve(self.G[np.ix_(S, S)], self.c[S]) / 2
-
-
-@both
-@pytest.mark.parametrize("slot", [0, 2, 3])
-def test_pivots_equal_a_fresh_inverse(module, rng, slot):
-    q = Quadratic(module, rng, [5, 1, 7, 2])
-    assert q.objective == pytest.approx(q.least([5, 1, 7, 2]))
-    q.objective += module.pivot_out(*q.arrays, q.active, 4, slot)
-    S = q.active[:3]
-    assert set(S) == {5, 1, 7, 2} - {[5, 1, 7, 2][slot]}
-    H = np.linalg.inv(q.G[np.ix_(S, S)])
-    assert q.objective == pytest.approx(q.least(S))
-    assert_allclose(q.H[:3, :3], H, atol=1e-12)
-    assert_allclose(q.A[:3], H @ q.G[S], atol=1e-12)
-    assert_allclose(q.b[:3], H @ q.c[S], atol=1e-12)
-    assert_allclose(q.r, q.c - q.b[:3] @ q.G[S], atol=1e-12)
-    assert_allclose(q.d, np.diag(q.G - q.G[:, S] @ H @ q.G[S]), atol=1e-12)
-
-
-@both
-@pytest.mark.parametrize("p", [9, 530])
-def test_gains_equal_refits(module, rng, p):
-    S, slots = [5, 1, 7], np.arange(3)
-    q = Quadratic(module, rng, S, p)
-    entries = module.entry_gains(q.r, q.d, q.floor)
-    trades = module.trade_gains(*q.arrays, q.floor, slots, -np.inf)
-    for j in set(range(p)) - set(S):
-        falls = [q.objective - q.least({*S, j} - {i}) for i in S]
-        assert entries[j] == pytest.approx(q.objective - q.least([*S, j]), abs=1e-12)
-        assert trades[j] == pytest.approx(max(falls), abs=1e-12)
-        assert module.best_partner(*q.arrays, q.floor, slots, j, 0.0) == np.argmax(falls)
-    assert not entries[S].any()
-    assert (trades[S] == -np.inf).all()
-    bar = np.sort(trades)[-3:-1].mean()
-    helpful = module.trade_gains(*q.arrays, q.floor, slots, bar)
-    assert_allclose(helpful, np.where(trades > bar, trades, -np.inf))
-
-
-@both
-def test_group_gains_equal_refits(module, rng):
-    q, starts = Quadratic(module, rng, [0, 1]), np.array([0, 2, 5, 6, 9])
-    groups = [range(a, z) for a, z in pairwise(starts)]
-    whole = np.concatenate([q.G[np.ix_(g, g)].ravel() for g in groups])
-    blocks = module.condition_blocks(whole, q.A[:2], q.G[:2], starts)
-    gains = module.block_gains(blocks, q.r, q.floor, starts, np.zeros((0, 9)))
-    assert_allclose(gains, [0, *(q.objective - q.least([0, 1, *g]) for g in groups[1:])])
-    root = np.linalg.inv(np.linalg.cholesky(q.H[:2, :2]))
-    freed, lost = module.group_exits(q.A, q.H, q.b, np.arange(2), np.array([0, 0, 2]))
-    assert_allclose(freed, root @ q.A[:2], atol=1e-12)
-    instead = module.block_gains(blocks, q.r + lost @ freed, q.floor, starts, freed)
-    assert_allclose(instead[1:], [-q.least(g) for g in groups[1:]])
 
 
 @both

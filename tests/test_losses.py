@@ -54,12 +54,9 @@ def test_the_other_solvers_reach_it_too(kind, solver):
 
 @every_kind
 @pytest.mark.parametrize("bounds", [(-np.inf, np.inf), (0, np.inf)])
-def test_a_working_set_finds_the_planted_features(monkeypatch, kind, bounds):
-    monkeypatch.setattr("psfit.solvers.search.working_set._CHEAP_ROW", 0)
-    monkeypatch.setattr("psfit.solvers.search.working_set._CHEAP_BLOCK", 0)
-    monkeypatch.setattr("psfit.problems.losses.cox._LARGEST_EXACT", 0)
-    data = case(kind, n=400, p=150, true=3, correlation=0.5)
-    planted = np.flatnonzero(psfit.problems.synthetic.planted(400, 150, 3, correlation=0.5).coef)
+def test_a_working_set_finds_the_planted_features(kind, bounds):
+    data = case(kind, n=400, p=1500, true=3, correlation=0.5)
+    planted = np.flatnonzero(psfit.problems.synthetic.planted(400, 1500, 3, correlation=0.5).coef)
     model = data.fit(3, bounds=bounds, effort="low")
     assert model.result_.objective <= least_objective(data, planted, 0.02, bounds) * (1 + 1e-7)
 
@@ -225,7 +222,7 @@ def test_non_negative_fits_equal_nnls_also_beyond_a_factor(monkeypatch):
     expected, model = optimize.nnls(data.X, data.y)[0], data.estimator(40, l2=0, bounds=(0, None))
     close(model.set_params(fit_intercept=False).fit(data.X, data.y).coef_, expected)
     assert_array_equal(model.support_, expected > 0)
-    monkeypatch.setattr("psfit.solvers.search.refits.LARGEST_FACTOR", 5)
+    monkeypatch.setattr("psfit.solvers.search.working_set.LARGEST_FACTOR", 5)
     close(model.fit(data.X, data.y).coef_, expected)
 
 

@@ -1,30 +1,17 @@
 """Fits against enumeration, scikit-learn and published answers."""
 
 import json
-from itertools import combinations
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from psfit.solvers.search.certificate import is_best_in_model
-from psfit.solvers.search.confirmed import ConfirmedDescent
-from psfit.solvers.search.model import QuadraticModel
 from scipy import sparse
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.preprocessing import StandardScaler
 
 from psfit import SparseClassifier, SparseRegressor
-from psfit.comm.base import Communicator
-from psfit.comm.coordinator import Coordinator
-from psfit.problems.first_pass import Specification, build_problem
-from psfit.problems.losses import LOSSES
 from psfit.problems.synthetic import planted
 from psfit.solvers import BiCADMM
-from psfit.solvers.driver import Driver
-from psfit.solvers.search import screening, working_set
-from psfit.solvers.search.tableau import Tableau
-from psfit.solvers.sums.local import Shard
-from psfit.solvers.sums.row_sums import RowSums
 from tests.truth import assert_same_model, enumerated, estimator, objective_on, problem
 
 
@@ -45,11 +32,11 @@ def random_case(loss, seed):
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_reaches_the_enumerated_optimum(loss, solver, seed, monkeypatch):
-    if seed % 5:  # a proof would make up for any fault of the search
-        monkeypatch.setattr("psfit.solvers.bounds.proof._SHARE", 0)
+def test_reaches_the_enumerated_optimum(loss, solver, seed):
     X, y, k, l2, groups, weights, options = random_case(loss, seed)
     model = estimator(loss, k, l2=l2, solver=solver, feature_groups=groups, **options)
+    if seed % 5 and loss == "squared":  # no proof then makes up for a fault of the search
+        model.set_params(effort="low")
     model.fit(sparse.csr_array(X) if seed % 3 == 0 else X, y, weights)
     best = enumerated(X, y, k, loss, l2, groups, weights=weights, **options)
     assert model.result_.objective == pytest.approx(best, rel=1e-8)
@@ -69,9 +56,7 @@ def test_the_numpy_fallback_finds_the_same_model(loss, solver, seed, request):
 
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize("seed", range(3))
-def test_no_single_trade_helps_even_from_outside_the_working_set(monkeypatch, loss, grouped, seed):
-    monkeypatch.setattr(working_set, "_CHEAP_ROW", 0)
-    monkeypatch.setattr(working_set, "_CHEAP_BLOCK", 0)
+def test_no_single_swap_helps(loss, grouped, seed):
     X, y = problem(loss, n=300, p=180, k=6, seed=seed, correlation=0.9)
     groups = np.arange(180) // (2 if grouped else 1)
     model = estimator(loss, 4, feature_groups=groups, include=[7], solver=BiCADMM(perturb=False))
@@ -83,42 +68,21 @@ def test_no_single_trade_helps_even_from_outside_the_working_set(monkeypatch, lo
     assert model.result_.objective == pytest.approx(best, rel=1e-9)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_the_sketch_keeps_every_column_that_would_help(monkeypatch, loss, seed):
-    monkeypatch.setattr(screening, "_CHEAP_SCREEN", 0)
-    data = planted(3000, 600, 20, loss=loss, seed=seed, snr=20)
-    # The support is noisy copies of the true columns, so each has a better twin outside.
-    noisy = data.X[:, data.coef != 0] + 0.3 * np.random.default_rng(seed).normal(size=(3000, 20))
-    comm, support = Communicator(), np.arange(20)
-    task = build_problem(
-        np.hstack([noisy, data.X]),
-        data.y,
-        None,
-        comm,
-        Specification(loss=LOSSES[loss]),
-        k=20,
-        l2=1e-4,
-    )
-    sums = RowSums(task, Coordinator(comm, Shard(task.local).routines()))
-    fit = sums.refit(support, sums.null)
-    tableau = Tableau(QuadraticModel(sums, task.sparsity.restrict(support), fit), support)
-    exact, sketched = (
-        screening.Screen(sums).by_moves(tableau, fit, 20, thorough=x) for x in (True, False)
-    )
-    assert (exact > 0).sum() >= 15
-    assert_allclose(sketched[exact > 0], exact[exact > 0])
-    assert (sketched[exact <= 0] <= 0).all()
-    assert np.isclose(sketched, exact).mean() < 0.3  # the rest were never scored exactly
+@pytest.mark.parametrize("seed", range(3))
+def test_a_noisy_copy_gives_way_to_its_original(loss, seed):
+    data = planted(3000, 1500, 20, loss=loss, seed=seed, snr=20)
+    noisy = data.X[:, data.coef != 0] + 0.5 * np.random.default_rng(seed).normal(size=(3000, 20))
+    X, model = np.hstack([noisy, data.X]), estimator(loss, 20, warm_start=True, effort="low")
+    assert model.fit(np.hstack([noisy, 0 * data.X]), data.y).support_[:20].all()
+    best = objective_on(20 + np.flatnonzero(data.coef), X, data.y, loss, model.l2)
+    assert model.fit(X, data.y).result_.objective <= best * (1 + 1e-9)
 
 
-@pytest.mark.parametrize("first_guess", ["gradient", "newton step"])
-def test_recovers_a_planted_support_through_a_working_set(monkeypatch, loss, solver, first_guess):
-    if first_guess == "newton step":  # as for large k
-        monkeypatch.setattr(working_set, "ROUGH_STEPS", 0)
+def test_recovers_a_planted_support_through_a_working_set(loss, solver):
     data = planted(2000, 1500, 8, loss=loss, snr=10)
     model = estimator(loss, 8, solver=solver).fit(data.X, data.y)
     np.testing.assert_array_equal(model.support_, data.coef != 0)
-    assert model.result_.passes < (10 if first_guess == "gradient" else 30)
+    assert model.result_.passes < 10
 
 
 @pytest.mark.parametrize("fit_intercept", [True, False])
@@ -152,8 +116,8 @@ def test_standardize_equals_a_scaler_in_front(loss):
 
 
 def test_a_support_too_large_for_a_tableau_is_fitted_by_consensus(monkeypatch, loss):
-    for module in ("solvers.bicadmm.solver", "solvers.search.sums"):
-        monkeypatch.setattr(f"psfit.{module}.LARGEST_FACTOR", 3)
+    for module in ("search", "working_set"):
+        monkeypatch.setattr(f"psfit.solvers.search.{module}.LARGEST_FACTOR", 3)
     monkeypatch.setattr("psfit.problems.proximal._LARGEST_LOCAL_HESSIAN", 3)
     X, y = problem(loss, n=2000, p=300, k=6, correlation=0.3)
     model = estimator(loss, 6).fit(X, y)
@@ -179,41 +143,7 @@ def test_hard_real_cases_are_never_behind_a_peer(data_dir, dataset):
         model = estimator(case["loss"], case["k"], l2=case["l2"]).fit(*dataset(case["data"]))
         assert model.result_.objective <= min(case["peers"].values()) * (1 + 1e-9), case
         excess.append(model.result_.objective / case["best_known"] - 1)
-    assert np.mean(excess) < 0.02
-
-
-def _search_on_all_columns(X, y, loss, k, forced=()):
-    comm, spec = Communicator(), Specification(loss=LOSSES[loss], forced=forced)
-    task = build_problem(X, y, None, comm, spec, k=k, l2=1e-3)
-    return task, RowSums(task, Coordinator(comm, Shard(task.local).routines()))
-
-
-@pytest.mark.parametrize("forced", [(), (2,)])
-def test_only_the_best_support_gets_a_certificate(forced):
-    certified = 0
-    for seed, snr in enumerate([0.3, 1, 3, 10, 30, 100] * 2):
-        data = planted(80, 8, 3, snr=snr, correlation=0.4 + 0.4 * (seed > 5), seed=seed)
-        task, sums = _search_on_all_columns(data.X, data.y, "squared", 3, forced)
-        model = QuadraticModel(sums, task.sparsity, sums.null)
-        model.complete()
-        supports = [s for s in combinations(range(8), 3) if not forced or s[0] == 0]
-        tableaus = [Tableau(model, support) for support in supports]
-        least = min(tableau.objective for tableau in tableaus)
-        passed = [tableau for tableau in tableaus if is_best_in_model(tableau, 3, np.inf)]
-        assert all(tableau.objective == least for tableau in passed)
-        certified += len(passed)
-    assert certified >= 3
-
-
-def test_a_trade_is_refitted_from_the_minimum_of_its_quadratic_model():
-    data = planted(300, 10, 4, loss="logistic", seed=0)
-    task, sums = _search_on_all_columns(data.X, data.y, "logistic", 4)
-    fit = sums.refit(np.array([1, 3, 4, 8]), sums.null)
-    descent = ConfirmedDescent(QuadraticModel(sums, task.sparsity, fit), Driver())
-    tableau = descent.start(fit.ids)
-    start = descent._after_trade(tableau, 3, 6).point
-    assert start.columns.tolist() == [1, 4, 6, 8]
-    assert_allclose(start.theta[1:], Tableau(tableau.model, [1, 4, 6, 8]).b)
+    assert np.mean(excess) < 0.005
 
 
 @pytest.mark.parametrize("seed", [24, 1072])

@@ -116,7 +116,7 @@ def test_nothing_from_a_held_out_fold_reaches_its_fit(monkeypatch, tuned):
     y, fitted = y if hasattr(tuned, "class_weight") else y + X[:, 0], []
 
     def spy(ready, problem, results, *rows, score=cross_validation._held_out_losses):
-        fitted.append([compact.whole().coef for compact in results])
+        fitted.append([models.coef for models in results])
         return score(ready, problem, results, *rows)
 
     monkeypatch.setattr(cross_validation, "_held_out_losses", spy)

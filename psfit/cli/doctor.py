@@ -17,7 +17,7 @@ from psfit.comm.mpi import connect, library_name
 from psfit.kernels import threads
 from psfit.kernels.cuda.gpu import open_gpu
 from psfit.kernels.cuda.library import GpuUnavailableError
-from psfit.kernels.device import HOST, Device
+from psfit.kernels.host import HOST, Device
 from psfit.problems.placement import rank_on_node
 from psfit.text import printable
 
@@ -139,7 +139,9 @@ def _check_kernels(facts: dict[str, str], fixes: list[str]) -> None:
             "fits are several times faster with Numba: install it, and unset PSFIT_KERNELS"
         )
         return
-    folder = kernels.top_k.stats.cache_path  # type: ignore[attr-defined]
+    from psfit.kernels.compiled.cache import cache_folder
+
+    folder = cache_folder()
     facts["kernels"] = f"Numba, cached in {folder}" if folder else "Numba, not cached"
     if not folder:
         fixes.append(

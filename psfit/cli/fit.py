@@ -104,9 +104,10 @@ def _fit(args: Namespace, ready: Training, choice: Choice | None) -> tuple[Model
         studies = {"path": sizes, "validation": validation}
     if args.stability:
         settings = model.settings
-        studies["stability"] = stability_of(
+        studies["stability"], notes = stability_of(
             ready, settings["k"], settings["l2"], args.stability, 0.5
         )
+        model.result.warnings = [*model.result.warnings, *notes]
     return model, studies
 
 

@@ -14,7 +14,8 @@ from psfit.comm.base import Communicator
 from psfit.comm.launch import launcher_size
 from psfit.comm.mpi import connect
 from psfit.estimators.checkpoints import Checkpoint, require_usable
-from psfit.estimators.training import Resources, Training, training
+from psfit.estimators.preparing import training
+from psfit.estimators.training import Resources, Training
 from psfit.io.atomic import require_writable
 from psfit.io.progress import ProgressDisplay, log_step
 from psfit.io.readers.paths import files_in

@@ -26,6 +26,7 @@ def build_parser() -> argparse.ArgumentParser:
     _shared_options(path, "the largest size (default: up to 50)")
     _predict_options(command("predict", "predict each row of a table with a saved model"))
     command("doctor", "show MPI, ranks, devices, BLAS and threads, and what to fix")
+    command("compile", "compile every kernel now, so that no fit or cluster job has to")
     return parser
 
 

@@ -13,7 +13,8 @@ from psfit.comm.clock import BULK_BYTES, Clock
 from psfit.comm.launch import TerminatedError, mark_shared, termination
 from psfit.kernels import threads
 from psfit.kernels.arrays import Floats
-from psfit.kernels.device import Device, device_of, to_host
+from psfit.kernels.device import device_of, to_host
+from psfit.kernels.host import Device
 
 T = TypeVar("T")
 
@@ -56,8 +57,8 @@ class PeerFailedError(Exception):
 class Subgroup:
     """Ranks that may exchange sums inside `Communicator.caught`.
 
-    Each exchange begins with a roll call, after that of any `inner` subgroup. A rank that has failed
-    answers the next one from the end of its block, so that the others never wait for it.
+    Each exchange begins with a roll call, after that of any `inner` subgroup. A rank that has
+    failed answers the next one from the end of its block, so that the others never wait for it.
     """
 
     def __init__(self, comm: "Communicator", inner: "Subgroup | None" = None) -> None:

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from psfit.comm.base import Communicator, GpuSums
-from psfit.kernels.device import Device
+from psfit.kernels.host import Device
 
 _VARIABLE = "PSFIT_GPU_SUMS"
 _WAYS = ("nccl", "mpi", "host")

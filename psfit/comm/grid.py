@@ -10,7 +10,8 @@ from psfit.comm.base import Communicator, Subgroup
 from psfit.comm.levels import TwoLevels, leaders_of, split_by_node
 from psfit.comm.mpi import connect
 from psfit.kernels.arrays import Floats
-from psfit.kernels.device import Device, to_host
+from psfit.kernels.device import to_host
+from psfit.kernels.host import Device
 
 T = TypeVar("T")
 

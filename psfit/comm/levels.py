@@ -8,7 +8,7 @@ import numpy as np
 
 from psfit.comm.base import Communicator, Links, Traffic
 from psfit.kernels.arrays import Floats
-from psfit.kernels.device import Device
+from psfit.kernels.host import Device
 
 T = TypeVar("T")
 

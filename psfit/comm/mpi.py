@@ -23,7 +23,7 @@ from psfit.comm.levels import TwoLevels, split_by_node
 from psfit.comm.messages import packed
 from psfit.kernels import threads
 from psfit.kernels.arrays import Floats
-from psfit.kernels.device import Device
+from psfit.kernels.host import Device
 
 T = TypeVar("T")
 

@@ -15,9 +15,10 @@ from psfit.comm.grid import GridCommunicator, connect_any
 from psfit.estimators.blocks import joined_columns, own_columns
 from psfit.estimators.checkpoints import checkpoint_of
 from psfit.estimators.gpu_input import gpu_matrix, gpu_product, on_host
+from psfit.estimators.preparing import training
 from psfit.estimators.settings import Settings
 from psfit.estimators.targets import Data
-from psfit.estimators.training import Resources, training
+from psfit.estimators.training import Resources
 from psfit.io.encoding import Origin
 from psfit.io.frames import as_pandas, has_text, table_of
 from psfit.io.missing import filled
@@ -32,9 +33,10 @@ from psfit.problems.checks import require_flag
 from psfit.solvers.meter import Meter
 from psfit.solvers.summary import Summary
 
+_FLOATS = np.float64, np.float32
 _MATRIX = {
     "accept_sparse": ("csr", "csc"),
-    "dtype": (np.float64, np.float32),
+    "dtype": _FLOATS,
     "ensure_min_samples": 0,
 }
 
@@ -134,7 +136,7 @@ class SparseLinearModel(BaseEstimator):
             if (X := gpu_matrix(X)[0]).shape[1] < least_columns:
                 raise ValueError("X has 0 features, but at least 1 is required")
             return X
-        if type(X) is np.ndarray and X.ndim == 2 and X.shape[1] and X.dtype in _MATRIX["dtype"]:
+        if type(X) is np.ndarray and X.ndim == 2 and X.shape[1] and X.dtype in _FLOATS:
             # scikit-learn would accept it as it is, after checks that take as long as a small fit.
             self.__dict__.pop("feature_names_in_", None)
             return X

@@ -76,7 +76,9 @@ class Classification(ClassifierMixin, SparseLinearModel):
     def _checked_target(self, y: np.ndarray) -> np.ndarray:
         if y.ndim == 2 and y.shape[1] > 1:
             return y
-        require_labels(y := column_or_1d(y, warn=True))
+        require_labels(
+            y := y if y.ndim == 1 and y.dtype.kind in "biuf" else column_or_1d(y, warn=True)
+        )
         if y.dtype.kind == "f" and (y != np.round(y)).any() and len(np.unique(y)) > 2:
             raise ValueError("Unknown label type: y is continuous. Use SparseRegressor for it")
         return y

@@ -6,7 +6,8 @@ import numpy as np
 
 from psfit.kernels.arrays import is_sparse
 from psfit.kernels.cuda.gpu import adopt
-from psfit.kernels.device import Device, device_of, is_on_gpu
+from psfit.kernels.device import device_of, is_on_gpu
+from psfit.kernels.host import Device
 
 
 def on_host(data: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,18 +10,16 @@ from psfit.comm.grid import GridCommunicator
 from psfit.estimators.blocks import own_columns
 from psfit.estimators.fingerprint import part_of_fingerprint
 from psfit.estimators.stored_settings import stored
+from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats
 from psfit.solvers import FederatedGates, TrackingAL
 from psfit.solvers.checkpoint import digest
-
-if TYPE_CHECKING:
-    from psfit.estimators.training import Training
 
 # A run may go on under other limits.
 _LIMITS = ("time_limit", "node_limit", "max_memory")
 
 
-def fingerprint(ready: "Training", *vectors: Floats, with_x: bool = False) -> str:
+def fingerprint(ready: Training, *vectors: Floats, with_x: bool = False) -> str:
     """Of some vectors over all ranks' rows, and perhaps of X beside them."""
     comm, first = ready.comm, ready.own_rows()[0].start
     with comm.agreed():
@@ -33,7 +31,7 @@ def fingerprint(ready: "Training", *vectors: Floats, with_x: bool = False) -> st
     return f"{sum(comm.collect(total)) % 2**64:016x}"
 
 
-def identity_of(ready: "Training") -> dict[str, Any]:
+def identity_of(ready: Training) -> dict[str, Any]:
     """The data and the settings, by the words for them in a message."""
     target, settings = ready.target, stored(ready.settings)
     solver: Any = ready.settings.solver_object()

@@ -19,6 +19,8 @@ from psfit.solvers.result import Compact
 
 #: About how many single fits a choice costs.
 FITS_IN_A_CHOICE = 20
+# Numbers that were stored with four digits or more leave less than this share of the loss.
+_ROUNDING = 1e-6
 # Ridges from none to strong, for losses whose curvature is about 1 and for those of classes.
 _RIDGES = (0.0, 0.003, 0.03, 0.1, 0.3, 1.0)
 _CLASS_RIDGES = (1e-4, 1e-3, 0.01, 0.1)
@@ -121,6 +123,15 @@ def choose(
         path = fit_paths(ready, PathPlan(ks, [validation.l2]), problem)[0]
     else:
         path = paths[l2s.index(validation.l2)]
+    exact = _ROUNDING * problem.null_objective
+    first = next(
+        (k for k, each in zip(ks, path, strict=True) if each.result.objective <= exact), None
+    )
+    if choice.name != "cv" and first is not None and first < validation.k:
+        notes.append(
+            f"k = {first} already fits almost exactly, so the larger k = {validation.k} may only "
+            "fit the rounding of the data. If so, set k yourself."
+        )
     if choice.ks is None and validation.k == ks[-1] < ready.n_groups:
         notes.append(f"The best k is {validation.k}, the largest tried; a larger may be better.")
     return validation, sizes_of(ready, problem, ks, validation.l2, path), notes

@@ -66,7 +66,7 @@ class Settings:
         require_flag("fit_intercept", self.fit_intercept)
         require_flag("standardize", self.standardize)
         require_choice("effort", self.effort, EFFORTS)
-        if type(self.solver) not in solver_classes().values():
+        if not isinstance(self.solver, tuple(solver_classes().values())):
             require_choice("solver", self.solver, SOLVERS)
         if self.time_limit is not None:
             require_number("time_limit", self.time_limit, positive=True)

@@ -42,8 +42,10 @@ class Stability(Summarised):
         return Summary(title, ["feature", "chosen"], rows)
 
 
-def stability_of(ready: Training, k: int, l2: float, count: int, fraction: float) -> Stability:
-    """Fit `count` subsamples. Collective."""
+def stability_of(
+    ready: Training, k: int, l2: float, count: int, fraction: float
+) -> tuple[Stability, list[str]]:
+    """Fit `count` subsamples; with any warnings. Collective."""
     comm, encoding, solver = ready.comm, ready.encoding, ready.settings.solver_object()
     with comm.agreed():
         require_integer("n_subsamples", count, least=1)
@@ -52,8 +54,10 @@ def stability_of(ready: Training, k: int, l2: float, count: int, fraction: float
             raise ValueError(f"fraction must be below 1, not {fraction!r}")
     comm.require_same({"n_subsamples": count, "fraction": fraction})
     chosen, fitted = np.zeros(encoding.n_inputs), 0
+    notes = []
     for index, rows in enumerate(subsamples(ready, count, fraction)):
         if fitted and comm.broadcast(ready.driver.expired()):
+            notes.append(f"The time limit ended the study after {index} of {count} subsamples.")
             break
         if ready.can_fit(rows):
             name = f"subsample {index} of {fraction!r}, k = {k}, l2 = {l2!r}"
@@ -64,4 +68,4 @@ def stability_of(ready: Training, k: int, l2: float, count: int, fraction: float
         if not fitted:
             raise ValueError("no subsample has rows of every class, or an event; raise fraction")
     names = [encoding.input_name(source) for source in range(encoding.n_inputs)]
-    return Stability(np.array(names, dtype=object), chosen / fitted, int(k), fitted)
+    return Stability(np.array(names, dtype=object), chosen / fitted, int(k), fitted), notes

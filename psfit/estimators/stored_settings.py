@@ -37,8 +37,12 @@ def stored(settings: Settings) -> dict[str, Any]:
     if not isinstance(settings.random_state, Integral):
         values["random_state"] = None
     if not isinstance(settings.solver, str):
-        kept = (field.name for field in fields(settings.solver) if field.compare)
-        values["solver"] = {"name": type(settings.solver).__name__}
+        # A model file holds no code, so a subclass is stored as the solver that it extends.
+        kind = next(
+            base for base in type(settings.solver).__mro__ if base in solver_classes().values()
+        )
+        kept = (field.name for field in fields(kind) if field.compare)
+        values["solver"] = {"name": kind.__name__}
         values["solver"] |= {name: plain(getattr(settings.solver, name)) for name in kept}
     return values
 

@@ -12,11 +12,12 @@ from psfit.comm.grid import connect_any
 from psfit.estimators.base import SparseLinearModel
 from psfit.estimators.paths import path_of
 from psfit.estimators.persistence import plain_kind
+from psfit.estimators.preparing import training
 from psfit.estimators.settings import Settings
 from psfit.estimators.sizes import Sizes, largest_size, require_sizes
 from psfit.estimators.stability import Stability, stability_of
 from psfit.estimators.targets import Data
-from psfit.estimators.training import Resources, training
+from psfit.estimators.training import Resources
 from psfit.kernels.arrays import Floats
 from psfit.solvers.summary import Summarised, Summary
 
@@ -113,7 +114,10 @@ def selection_frequencies(
     data, settings, resources = _inputs(estimator, X, y, fit_arguments)
     n_fits = n_subsamples if isinstance(n_subsamples, int) else 1  # it is checked later
     with training(data, settings, resources, n_fits=n_fits) as ready:
-        return stability_of(ready, settings.k, settings.l2, n_subsamples, fraction)
+        stability, notes = stability_of(ready, settings.k, settings.l2, n_subsamples, fraction)
+    for message in notes:
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return stability
 
 
 def _inputs(

@@ -1,7 +1,6 @@
 """One rank's rows, made ready for any number of fits. The estimators and the command share it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,8 +10,7 @@ import numpy as np
 from psfit.comm.base import Communicator
 from psfit.comm.grid import GridCommunicator
 from psfit.estimators.blocks import joined_columns
-from psfit.estimators.checkpoints import Checkpoint, checkpointing
-from psfit.estimators.identity import identity_of
+from psfit.estimators.checkpoints import Checkpoint
 from psfit.estimators.settings import Settings
 from psfit.estimators.stored_settings import stored
 from psfit.estimators.targets import Data, Target, class_weights, has_names
@@ -20,13 +18,13 @@ from psfit.io.encoding import Encoding
 from psfit.io.model_file import Model
 from psfit.io.on_disk import OnDisk
 from psfit.io.table import Table
-from psfit.kernels import threads
 from psfit.kernels.arrays import Floats, Mask
-from psfit.kernels.device import DEVICES, HOST, Device
+from psfit.kernels.device import DEVICES
+from psfit.kernels.host import HOST, Device
 from psfit.problems.checks import require_choice, require_integer
 from psfit.problems.first_pass import Specification, build_problem
 from psfit.problems.losses.base import BuiltInLoss
-from psfit.problems.placement import gains_from_gpu, on_device, require_host_memory
+from psfit.problems.placement import require_host_memory
 from psfit.problems.problem import Problem
 from psfit.solvers import FederatedGates
 from psfit.solvers.checkpoint import code_digest, digest
@@ -34,8 +32,6 @@ from psfit.solvers.driver import Control, Driver
 from psfit.solvers.meter import Meter
 from psfit.solvers.result import Result, Step
 
-# From this k on, single BLAS calls are long enough to gain from its own threads.
-_LONG_PRODUCTS_K = 256
 _WITHOUT_FEATURES = ("null_theta", "null_objective", "null_gradient")
 
 
@@ -182,33 +178,6 @@ class Training:
             settings=self._stored,
             result=result,
         )
-
-
-@contextmanager
-def training(
-    data: Data, settings: Settings, resources: Resources, *, n_fits: int = 1
-) -> Iterator[Training]:
-    """A `Training` with its threads set and X on its device, for about this many fits."""
-    comm, ready = resources.comm, Training(data, settings, resources)
-    del data
-    share, k = comm.share_of_cores(), min(int(settings.k), ready.encoding.n_inputs)
-    count = resources.n_threads or threads.default_count(share)
-    quadratic = ready.spec.loss.quadratic
-    gains = gains_from_gpu(ready.X, k, quadratic=quadratic, threads=count, fits=n_fits)
-    with ExitStack() as stack:
-        stack.enter_context(threads.limit(count, long_products=k >= _LONG_PRODUCTS_K))
-        ready.device = stack.enter_context(on_device(resources.device, ready.X, comm, gains=gains))
-        if resources.checkpoint:
-            with ready.driver.phase("fingerprint"):
-                identity = identity_of(ready)
-            stack.enter_context(checkpointing(resources.checkpoint, identity, ready.driver, comm))
-        ready.meter.watch(ready.device)
-        with (
-            ready.meter.timing("transfer") if ready.device.is_gpu else nullcontext(),
-            comm.agreed(),
-        ):
-            ready.X = ready.device.upload(ready.X)
-        yield ready
 
 
 def _encoded(X: Any, plain: Encoding, counted: Mask, comm: Communicator) -> tuple[Encoding, Any]:

@@ -7,13 +7,14 @@ from psfit.estimators.base import SparseLinearModel, keep
 from psfit.estimators.classifier import Classification
 from psfit.estimators.cox import Survival
 from psfit.estimators.gpu_input import on_host
+from psfit.estimators.preparing import training
 from psfit.estimators.regressor import Regression
 from psfit.estimators.selection import FITS_IN_A_CHOICE, Choice, choose
 from psfit.estimators.settings import Settings
 from psfit.estimators.sizes import largest_size
 from psfit.estimators.studies import Path
 from psfit.estimators.targets import Data
-from psfit.estimators.training import Resources, training
+from psfit.estimators.training import Resources
 from psfit.io.model_file import Model
 
 

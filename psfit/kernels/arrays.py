@@ -32,3 +32,18 @@ def lies_by_columns(X: NDArray[Any]) -> bool:
 def is_sparse(X: Any) -> bool:
     """Whether a matrix is sparse, be it SciPy's or CuPy's."""
     return hasattr(X, "tocsc")
+
+
+def top_k(values: Floats, k: int) -> Indices:
+    """Ascending positions of the k largest values: the support of the l0 projection.
+
+    Among values that tie with the k-th, the lowest positions win.
+    """
+    if k <= 0 or k >= len(values):
+        return np.arange(min(max(k, 0), len(values)))
+    edge = np.partition(values, len(values) - k)[len(values) - k]
+    slack = TIE * abs(edge) if np.isfinite(edge) else 0.0
+    chosen = values > edge + slack
+    tied = np.flatnonzero(~chosen & (values >= edge - slack))
+    chosen[tied[: k - chosen.sum()]] = True
+    return np.flatnonzero(chosen)

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from psfit.kernels.device import Device
+from psfit.kernels.host import Device
 
 _POWERCAP = Path("/sys/class/powercap")
 # A RAPL counter wraps around within minutes under load, so it must be read more often.

@@ -6,13 +6,9 @@ length and no slices, and nothing is allocated. That is what keeps compiling sho
 
 import ctypes
 from collections.abc import Callable, Generator
-from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 from weakref import WeakMethod
 
-import numpy as np
-
-from psfit import kernels
 from psfit.kernels.arrays import Floats, Indices
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,7 +21,7 @@ Matrix = Annotated[Floats, "matrix"]
 
 #: Every function that is `compiled`, and whether it is `vectorised`.
 COMPILED: dict[Callable[..., Any], bool] = {}
-_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 
 
 def compiled(function: F) -> F:
@@ -117,13 +113,8 @@ class Pointer:
     def __init__(self, address: int, argument: int) -> None:
         self.address, self.argument = address, argument
 
-    @classmethod
-    def to(cls, function: Callable[[Any], int], record: Record) -> "Pointer":
-        """A `compiled` function of a record, which the caller must keep alive. Needs Numba."""
-        return cls(_address_of(function), record.address)
-
     def __call__(self) -> int:
-        return _SIGNATURE(self.address)(self.argument)
+        return SIGNATURE(self.address)(self.argument)
 
 
 class Callback(Pointer):
@@ -133,7 +124,7 @@ class Callback(Pointer):
         # The method's object holds the record that holds this, and X should not wait for the GC.
         self._calls = _calls(WeakMethod(method), errors)
         next(self._calls)
-        self._function = _SIGNATURE(self._calls.send)
+        self._function = SIGNATURE(self._calls.send)
         super().__init__(ctypes.c_int64.from_buffer(self._function).value, 0)
 
     def __call__(self) -> int:
@@ -154,32 +145,6 @@ def _calls(method: Any, errors: list[BaseException]) -> Generator[int, int, None
         except BaseException as error:
             errors.append(error)
             failed = 1
-
-
-def run(function: Callable[[Any], int], record: Record) -> int:
-    """Call a `compiled` function of a record, without the GIL if there is Numba.
-
-    Gives its result, or 1 if it has raised `CallbackError`.
-    """
-    if kernels.backend() == "numba":
-        return _callable(function)(record.address)
-    try:
-        with np.errstate(all="ignore"):
-            return function(record)
-    except CallbackError:
-        return 1
-
-
-@cache
-def _callable(function: Callable[[Any], int]) -> Any:
-    return _SIGNATURE(_address_of(function))
-
-
-@cache
-def _address_of(function: Callable[[Any], int]) -> int:
-    from psfit.kernels.compiled.linking import address_of
-
-    return address_of(function)
 
 
 def call(pointer: Pointer) -> int:

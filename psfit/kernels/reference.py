@@ -9,36 +9,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from psfit.kernels.arrays import DEPENDENT, TIE, Floats, Indices
-from psfit.kernels.device import device_of
+from psfit.kernels.arrays import Floats, Indices, top_k
 from psfit.kernels.reference_bounds import leaps, relax
 
 __all__ = [
-    "best_partner",
     "bilinear_step",
-    "block_gains",
-    "condition_blocks",
     "dense_moments",
     "dense_products",
     "dense_times",
-    "entry_gains",
-    "first_best",
     "gather",
-    "group_exits",
     "l0_proximal",
     "leaps",
     "logistic_rows",
     "picked_times",
-    "pivot_in",
-    "pivot_out",
     "relax",
     "running_totals",
     "sparse_gram",
     "sparse_moments",
     "sparse_times",
     "sparse_transposed_times",
-    "top_k",
-    "trade_gains",
 ]
 
 _BLOCK_ENTRIES = 1 << 17
@@ -147,21 +136,6 @@ def running_totals(values: Floats, starts: Indices, backwards: bool) -> Floats:
     return totals
 
 
-def top_k(values: Floats, k: int) -> Indices:
-    """Ascending positions of the k largest values: the support of the l0 projection.
-
-    Among values that tie with the k-th, the lowest positions win.
-    """
-    if k <= 0 or k >= len(values):
-        return np.arange(min(max(k, 0), len(values)))
-    edge = np.partition(values, len(values) - k)[len(values) - k]
-    slack = TIE * abs(edge) if np.isfinite(edge) else 0.0
-    chosen = values > edge + slack
-    tied = np.flatnonzero(~chosen & (values >= edge - slack))
-    chosen[tied[: k - chosen.sum()]] = True
-    return np.flatnonzero(chosen)
-
-
 def l0_proximal(vector: Floats, starts: Indices, k: int) -> tuple[Floats, Floats]:
     """`vector` with all but its `top_k` longest groups zeroed, and that at unit group lengths."""
     lengths = np.sqrt(np.add.reduceat(vector * vector, starts[:-1]))
@@ -169,11 +143,6 @@ def l0_proximal(vector: Floats, starts: Indices, k: int) -> tuple[Floats, Floats
     chosen[top_k(lengths, k)] = True
     kept = vector * np.repeat(chosen, np.diff(starts))
     return kept, kept / np.repeat(np.where(lengths > 0, lengths, 1.0), np.diff(starts))
-
-
-def first_best(values: Floats, slack: float) -> int:
-    """The lowest position whose value is within `slack` of the largest."""
-    return int(np.argmax(values >= values.max() - slack))
 
 
 def bilinear_step(
@@ -203,154 +172,3 @@ def bilinear_step(
     if excess(upper) >= 0:
         return shrink(upper)
     return shrink(brentq(excess, 0.0, upper, xtol=1e-15 * upper))
-
-
-def pivot_in(
-    A: Floats,
-    H: Floats,
-    b: Floats,
-    r: Floats,
-    d: Floats,
-    active: Indices,
-    size: int,
-    column: int,
-    row: Floats,
-) -> float:
-    """Add `column`, whose Gram row is `row`, to a tableau in place; return the objective's fall.
-
-    For the support ``S = active[:size]`` of ``b'Gb/2 - c'b``: ``H = inv(G_SS)``, ``b = H c_S``,
-    ``A = H G_S.``, ``r = c - b'G_S.`` and ``d = diag(G) - colsum(A * G_S.)``.
-
-    This and `pivot_out` also run on CuPy arrays, where a single entry is a view until it is copied.
-    """
-    xp = device_of(A).xp
-    rest = row - row[active[:size]] @ A[:size]
-    pivot = d[column].copy()
-    link = xp.concatenate([A[:size, column], xp.full(1, -1.0)])
-    step = r[column] / pivot
-    A[size] = H[size] = H[:, size] = b[size] = 0.0
-    A[: size + 1] -= xp.outer(link, rest / pivot)
-    H[: size + 1, : size + 1] += xp.outer(link, link / pivot)
-    b[: size + 1] -= step * link
-    r -= step * rest
-    d -= rest * rest / pivot
-    r[column] = d[column] = 0.0
-    active[size] = column
-    return step * step * pivot / 2
-
-
-def pivot_out(
-    A: Floats, H: Floats, b: Floats, r: Floats, d: Floats, active: Indices, size: int, slot: int
-) -> float:
-    """Remove ``active[slot]``, moving the last member there; return the objective's rise."""
-    xp = device_of(A).xp
-    pivot, coef, row = H[slot, slot].copy(), b[slot].copy(), A[slot].copy()
-    link = H[:size, slot] / pivot
-    r += coef / pivot * row
-    d += row * row / pivot
-    A[:size] -= xp.outer(link, row)
-    H[:size, :size] -= xp.outer(link, link * pivot)
-    b[:size] -= coef * link
-    last = size - 1
-    A[slot], b[slot], active[slot], H[slot] = A[last], b[last], active[last], H[last]
-    H[:, slot] = H[:, last]
-    return coef * coef / pivot / 2
-
-
-def entry_gains(r: Floats, d: Floats, floor: Floats) -> Floats:
-    """The fall ``r^2 / 2d`` from adding each column; 0 where d is not above `floor`."""
-    return np.divide(r * r, 2 * d, out=np.zeros_like(r), where=d > floor)
-
-
-def trade_gains(
-    A: Floats,
-    H: Floats,
-    b: Floats,
-    r: Floats,
-    d: Floats,
-    floor: Floats,
-    slots: Indices,
-    least: float,
-) -> Floats:
-    """For each column j, the largest fall from trading it for a member i among `slots`.
-
-    That is half of ``(r_j + A_ij b_i / H_ii)^2 / (d_j + A_ij^2 / H_ii) - b_i^2 / H_ii``. Trades
-    count only with a denominator above `floor` and a fall above `least`; without one it is -inf.
-    """
-    best = np.full(len(r), -np.inf)
-    for slot in slots:
-        row, pivot, coef = A[slot], H[slot, slot], b[slot]
-        freed = d + row * row / pivot
-        gains = entry_gains(r + coef / pivot * row, freed, floor) - coef * coef / pivot / 2
-        best = np.maximum(best, np.where((freed > floor) & (gains > least), gains, -np.inf))
-    return best
-
-
-def best_partner(
-    A: Floats,
-    H: Floats,
-    b: Floats,
-    r: Floats,
-    d: Floats,
-    floor: Floats,
-    slots: Indices,
-    column: int,
-    slack: float,
-) -> int:
-    """The first of `slots` whose trade for `column` is within `slack` of the best."""
-    link, coef, pivot = A[slots, column], b[slots], H[slots, slots]
-    freed = d[column] + link * link / pivot
-    gains = entry_gains(r[column] + link * coef / pivot, freed, floor[column : column + 1])
-    gains = np.where(freed > floor[column], gains - coef * coef / pivot / 2, -np.inf)
-    return int(slots[first_best(gains, slack)])
-
-
-def condition_blocks(blocks: Floats, A: Floats, rows: Floats, starts: Indices) -> Floats:
-    """Each group's ``G_gg - G_Sg' A_g``; `blocks` holds the ``G_gg`` flattened end to end."""
-    explained = [(rows[:, a:z].T @ A[: len(rows), a:z]).ravel() for a, z in pairwise(starts)]
-    return blocks - np.concatenate(explained)
-
-
-def block_gains(blocks: Floats, r: Floats, floor: Floats, starts: Indices, freed: Floats) -> Floats:
-    """Each group's ``r_g' inv(D_g + Q_g'Q_g) r_g / 2``, for conditioned `blocks` D and `freed` Q.
-
-    Columns whose pivot is not above `floor` are left out.
-    """
-    gains = np.zeros(len(starts) - 1)
-    offset = 0
-    for group, (a, z) in enumerate(pairwise(starts)):
-        size = z - a
-        block = blocks[offset : offset + size * size].reshape(size, size)
-        block = block + freed[:, a:z].T @ freed[:, a:z]
-        rest = r[a:z].copy()
-        offset += size * size
-        for j in range(size):
-            if block[j, j] > floor[a + j]:
-                link = block[j] / block[j, j]
-                gains[group] += rest[j] ** 2 / block[j, j] / 2
-                rest -= rest[j] * link
-                block -= np.outer(block[j], link)
-    return gains
-
-
-def group_exits(
-    A: Floats, H: Floats, b: Floats, slots: Indices, starts: Indices
-) -> tuple[Floats, Floats]:
-    """``R A[i]`` and ``R b[i]`` with ``R'R = inv(H_ii)``, for each group i of `slots`, in order.
-
-    Dropping a group raises the objective by half the squared length of its part of the second,
-    and frees its rows of the first. A row whose pivot is at rounding level comes out as zero.
-    """
-    freed, lost = A[slots], b[slots]
-    for a, z in pairwise(starts):
-        block = H[np.ix_(slots[a:z], slots[a:z])]
-        floors = DEPENDENT * block.diagonal()
-        for j in range(z - a):
-            scale = block[j, j] ** -0.5 if block[j, j] > floors[j] else 0.0
-            link = block[j, j + 1 :] * scale
-            freed[a + j] *= scale
-            lost[a + j] *= scale
-            freed[a + j + 1 : z] -= np.outer(link, freed[a + j])
-            lost[a + j + 1 : z] -= link * lost[a + j]
-            block[j + 1 :, j + 1 :] -= np.outer(link, link)
-    return freed, lost

@@ -49,6 +49,10 @@ class _BlasLimit:
         self._lock, self._users = threading.Lock(), 0
         self._saved: list[int] = []
 
+    def forked(self) -> None:
+        """In a child, no other thread is left to release the lock."""
+        self._lock = threading.Lock()
+
     def outside(self) -> list[int]:
         """Each library's threads, as they are outside any fit."""
         with self._lock:
@@ -77,6 +81,8 @@ class _BlasLimit:
 
 
 _blas_limit = _BlasLimit()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_blas_limit.forked)
 
 
 def default_count(share: int) -> int:

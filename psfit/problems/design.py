@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol, Self
 
 from psfit.kernels.arrays import Floats, Indices
-from psfit.kernels.device import Device
+from psfit.kernels.host import Device
 
 
 @dataclass

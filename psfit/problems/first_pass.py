@@ -165,7 +165,10 @@ def _without_features(
         y = put(y) - (level[0] if y.ndim == 1 else put(level[:, None]))
         offset = None if offset is None else put(offset)
         local = LocalObjective(design, loss, y, put(weights), len(intercepts), offset)
-    return local, level, best_intercepts(local, intercepts, comm) if len(intercepts) else intercepts
+    known = vars(type(loss)).get("knows_intercepts") and offset is None  # a subclass may not
+    if len(intercepts) and not known:
+        intercepts = best_intercepts(local, intercepts, comm)
+    return local, level, intercepts
 
 
 def _sparsity(

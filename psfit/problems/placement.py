@@ -9,7 +9,8 @@ from psfit.comm.launch import is_shared, mark_shared
 from psfit.kernels.arrays import is_sparse
 from psfit.kernels.cuda.gpu import Gpu, open_gpu, tried_out
 from psfit.kernels.cuda.library import GpuUnavailableError
-from psfit.kernels.device import HOST, Device, device_of, is_on_gpu
+from psfit.kernels.device import device_of, is_on_gpu
+from psfit.kernels.host import HOST, Device
 from psfit.kernels.memory import readable, require_room
 from psfit.problems.factor import LARGEST_FACTOR
 from psfit.problems.streamed import is_streamed

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from psfit.kernels.arrays import Floats, Indices
-from psfit.kernels.device import HOST, Device
+from psfit.kernels.host import HOST, Device
 from psfit.problems.design import Design
 from psfit.problems.objective import LocalObjective
 from psfit.problems.sparsity import Sparsity

@@ -5,7 +5,7 @@ from weakref import ref
 import numpy as np
 
 from psfit.kernels.arrays import Floats, Indices
-from psfit.kernels.device import Device
+from psfit.kernels.host import Device
 
 
 class Scratch:

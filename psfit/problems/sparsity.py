@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from psfit import kernels
-from psfit.kernels.arrays import Floats, Indices, Mask
+from psfit.kernels.arrays import Floats, Indices, Mask, top_k
 from psfit.problems.checks import require_integer
 
 
@@ -133,7 +133,7 @@ class Sparsity:
             vector = np.sqrt(inside * (2 * vector - inside))
         lengths = self.lengths(vector)
         lengths[: self.n_forced] = np.inf
-        return kernels.top_k(lengths, self.k)
+        return top_k(lengths, self.k)
 
     def project(self, vector: Floats) -> Floats:
         """The l0 projection: `vector` with all but its `largest` groups zeroed."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from psfit.kernels import threads
 from psfit.kernels.arrays import Floats, Indices
-from psfit.kernels.device import HOST
+from psfit.kernels.host import HOST
 from psfit.problems.dense import DenseDesign
 from psfit.problems.design import Reads
 from psfit.problems.scratch import Scratch

@@ -158,7 +158,7 @@ class Driver:
     def coordinator(
         self, comm: Communicator, routines: Mapping[str, Callable[..., Any]]
     ) -> Coordinator:
-        """A coordinator whose answers go into the checkpoint. They must depend on its requests alone."""
+        """One whose answers go into the checkpoint. They must depend on its requests alone."""
         if not self.checkpoint:
             return Coordinator(comm, routines)
         return CheckpointingCoordinator(comm, routines, self.checkpoint, lambda: self.timed_out)

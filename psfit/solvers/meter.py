@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from psfit.comm.base import Communicator
-from psfit.kernels.device import HOST, Device
 from psfit.kernels.energy import gpu_joules, host_joules
+from psfit.kernels.host import HOST, Device
 from psfit.solvers.result import Result
 
 

@@ -35,7 +35,7 @@ class Models:
         return cls(columns, coef, intercepts - problem.level)
 
     def predictors(self, problem: Problem, rows: Indices | None = None) -> Iterator[Floats]:
-        """Each model's eta on this rank's rows, or some `rows`, as `LocalObjective.terms_at` takes it.
+        """Each model's eta on this rank's rows, or some `rows`, for `LocalObjective.terms_at`.
 
         Several models share each read of their columns. On a grid, run this inside `agreed`.
         """

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch.nn.utils import parametrize
 
-from psfit import kernels
 from psfit.comm.base import Traffic
 from psfit.comm.mpi import connect
+from psfit.kernels.arrays import top_k
 from psfit.problems.checks import require_integer
 from psfit.solvers.gates import gates
 from psfit.torch import saving
@@ -168,7 +168,7 @@ class WeightGates:
     def _freeze(self) -> None:
         weights, logits = flattened(self._weights), self._gates.logits
         kept = np.zeros(len(weights), dtype=bool)
-        kept[kernels.top_k(np.abs(weights) * gates.activity(logits), self._budget)] = True
+        kept[top_k(np.abs(weights) * gates.activity(logits), self._budget)] = True
         self._kept = agreed_flags(kept, self._comm)
 
     def _draw(self) -> None:

@@ -44,6 +44,5 @@ def gpu(request):
 
 @pytest.fixture
 def all_on_device(monkeypatch):
-    """Even small Gram blocks and tableaus go to the GPU."""
-    monkeypatch.setattr("psfit.solvers.bicadmm.solver._DEVICE_GRAM_COLUMNS", 0)
-    monkeypatch.setattr("psfit.solvers.search.device_trades._LEAST_ENTRIES", 0)
+    """Even small Gram blocks go to the GPU."""
+    monkeypatch.setattr("psfit.solvers.bicadmm.on_data._DEVICE_GRAM_COLUMNS", 0)

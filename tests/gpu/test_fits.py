@@ -64,9 +64,8 @@ def test_settings_carry_over(gpu, all_on_device, loss, form, settings):
 
 
 @pytest.mark.parametrize("form", ["C", "F", "float32", "csr"])
-def test_a_working_set_with_screening_in_blocks(gpu, monkeypatch, loss, form):
+def test_a_working_set_in_blocks(gpu, monkeypatch, loss, form):
     monkeypatch.setattr("psfit.problems.dense._GPU_BLOCK_ENTRIES", 150_000)
-    monkeypatch.setattr("psfit.solvers.search.screening._CHEAP_SCREEN", 0)
     X, y = problem(loss, n=1100, p=1000, k=16)
     on_both(loss, 16, FORMS[form](X * (np.abs(X) > 1.5 * (form == "csr"))), y)
 
@@ -105,7 +104,7 @@ def test_without_room_for_copies(gpu, monkeypatch, loss):
     on_both(loss, 3, *problem(loss, n=900, p=10), solver="bicadmm")
 
 
-def test_trades_on_the_device_follow_the_same_path(gpu, all_on_device):
+def test_the_search_follows_the_same_path(gpu):
     X, y = problem("squared", n=50, p=200, k=10, correlation=0.9)
     there, here = on_both("squared", 8, X, y, include=[3])
     steps = ([step.objective or 0.0 for step in fit.result_.history] for fit in (there, here))

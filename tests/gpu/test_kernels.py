@@ -15,7 +15,6 @@ from psfit.kernels import reference
 from psfit.kernels.arrays import FEW_PRODUCTS
 from psfit.kernels.cuda import launchers, sources
 from tests.gpu.emulator import Kernel
-from tests.test_kernels import Quadratic
 
 precisions = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 LAYOUTS = {
@@ -189,34 +188,3 @@ def test_bilinear_step(gpu, rng, dtype, grouped, size):
         expected = reference.bilinear_step(w.astype(float), s.astype(float), v, ratio, starts)
         near(gpu.get(z), expected[0], dtype)
         near(gpu.get(t), expected[1], dtype)
-
-
-@precisions
-@pytest.mark.parametrize("p", [9, 301])
-@pytest.mark.parametrize("slots", [[], [1], [2, 0, 1]])
-def test_trades_and_the_best_of_them(gpu, rng, dtype, p, slots):
-    q, slots = Quadratic(reference, rng, [5, 1, 7], p), np.array(slots, np.intp)
-    # Two members tie, and so do the best column and a later one.
-    q.A[0], q.b[0], q.H[0, 0] = q.A[2], q.b[2], q.H[2, 2]
-    best = reference.first_best(reference.trade_gains(*q.arrays, q.floor, slots, -np.inf), 0.0)
-    for array in (q.A, q.r, q.d):
-        array[..., 8] = array[..., best]
-    stored = [array.astype(dtype) for array in (*q.arrays, q.floor)]
-    here, there = [*(a.astype(float) for a in stored), slots], list(map(gpu.put, (*stored, slots)))
-    for least in (-np.inf, 0.1):
-        found = gpu.get(gpu.kernels.trade_gains(*there, least))
-        near(found, reference.trade_gains(*here, least))
-    for slack in (1e-9, 0.05, 1e9):
-        gains, expected = reference.trade_gains(*here, 2 * slack), [-1, -1]
-        if gains.max() > -np.inf:
-            column = reference.first_best(gains, slack)
-            expected = [column, reference.best_partner(*here, column, slack)]
-        fall, *pair = gpu.get(gpu.kernels.best_trade(*there, slack))
-        assert pair == expected
-        assert fall == pytest.approx(gains.max(), abs=2 * slack)
-
-
-def test_no_trade_without_columns(gpu):
-    zeros = gpu.xp.zeros
-    empty = zeros((2, 0)), gpu.xp.eye(2), zeros(2), zeros(0), zeros(0), zeros(0)
-    assert gpu.get(gpu.kernels.best_trade(*empty, gpu.put(np.arange(2)), 0.0))[0] == -np.inf

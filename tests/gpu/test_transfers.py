@@ -11,7 +11,6 @@ from psfit.kernels.cuda import sources
 from psfit.kernels.cuda.gpu import gpu_at, open_gpu
 from psfit.solvers import BiCADMM, TrackingAL
 from psfit.solvers.bicadmm.iteration import Iteration
-from psfit.solvers.search import descent
 from psfit.solvers.tracking.iteration import Tracking
 from tests.gpu.standin.names import require_in_cupy
 from tests.truth import estimator, problem
@@ -36,7 +35,7 @@ def test_the_stand_in_refuses_to_mix(machine):
         with pytest.raises(TypeError):
             mix()
     with pytest.raises(Exception, match=r"Cannot determine Numba type|device array"):
-        kernels.top_k(there, 1)
+        kernels.l0_proximal(there, np.arange(4), 1)
     with gpu_at(1).current(), pytest.raises(AssertionError, match="current device"):
         there + 1
 
@@ -57,12 +56,11 @@ def test_the_check_of_names_can_fail():
             require_in_cupy([use])
 
 
-def test_fits_use_every_kernel(machine, all_on_device, monkeypatch):
-    monkeypatch.setattr("psfit.solvers.search.screening._CHEAP_SCREEN", 0)
+def test_fits_use_every_kernel(machine, all_on_device):
     estimator("squared", 16, device="cuda", effort="low").fit(*problem("squared", 1100, 1000, 16))
     X, y = problem("logistic", n=80, p=40, correlation=0.9)
     for loss, matrix in (("squared", sparse.csr_array(X)), ("logistic", X.astype(np.float32))):
-        estimator(loss, 6, device="cuda", effort="low").fit(matrix, y)
+        estimator(loss, 6, device="cuda", effort="low", solver="bicadmm").fit(matrix, y)
     estimator("logistic", 3, device="cuda", solver="tracking").fit(X[:, :9].astype(np.float32), y)
     assert set(machine.launches) == {name for names, _ in sources.FILES.values() for name in names}
 
@@ -121,15 +119,6 @@ def test_one_wait_in_a_newton_step_or_any_other_request(machine, monkeypatch, lo
     counts = waits_in(monkeypatch, machine, Coordinator, "sum")
     estimator(loss, 6, device="cuda", effort="low").fit(*problem(loss, n=1100, p=1000, k=6))
     assert max(counts) == 1
-
-
-def test_one_wait_in_a_trade(machine, monkeypatch, all_on_device):
-    counts = waits_in(monkeypatch, machine, descent, "trade_on_device")
-    X, y = problem("squared", n=50, p=200, k=10, correlation=0.9)
-    estimator("squared", 8, device="cuda", effort="low").fit(X, y)
-    assert machine.launches["best_trade"] > len(counts) > 0
-    # A run ends by fetching the tableau's five arrays.
-    assert sum(counts) == machine.launches["best_trade"] + 5 * len(counts)
 
 
 @pytest.mark.parametrize("form", [np.asarray, np.asfortranarray, np.float32])

@@ -245,7 +245,7 @@ def errors():
 
     for culprit, target, solver in [
         (1, "psfit.problems.dense.DenseDesign.gram", "auto"),
-        (0, "psfit.solvers.search.tableau.Tableau.add", "auto"),
+        (0, "psfit.solvers.search.search.Search.descend", "auto"),
         (2, "psfit.problems.proximal.NewtonProximal.__call__", "bicadmm"),
     ]:
         with pytest.MonkeyPatch.context() as patch:

@@ -33,6 +33,7 @@ class KernelCache(caching.NullCache):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._folder = Path(inspect.getfile(function)).parent
+        self._format: Any
         try:
             self._format = caching.CompileResultCacheImpl(function)
         except RuntimeError:  # no folder can be written
@@ -73,6 +74,12 @@ class KernelCache(caching.NullCache):
 
     def _checksum(self, payload: bytes) -> bytes:
         return hashlib.sha256(_sources(self._folder) + payload).digest()
+
+
+def cache_folder() -> str | None:
+    """Where kernels are kept; None if no folder can be written."""
+    own = KernelCache(cache_folder)._format
+    return own and own.locator.get_cache_path()
 
 
 @cache

@@ -67,7 +67,7 @@ class _Module:
             flags, own = compiler.Flags(), _signature(function)
             flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
             flags.error_model, flags.fastmath = "numpy", cpu.FastMathOptions(OPTIONS["fastmath"])
-            arguments = function, own.args, own.return_type, flags, {}, self.library
+            arguments: Any = function, own.args, own.return_type, flags, {}, self.library
             self._descriptors[function] = compiler.compile_extra(
                 self._typing, self._target, *arguments
             ).fndesc

@@ -26,7 +26,7 @@ def _kth_largest(values: Floats, k: int) -> float:
 
 
 @jit
-def top_k(values: Floats, k: int) -> Indices:
+def _top_k(values: Floats, k: int) -> Indices:
     if k <= 0 or k >= len(values):
         return np.arange(min(max(k, 0), len(values)))
     edge = _kth_largest(values, k)
@@ -52,23 +52,11 @@ def l0_proximal(vector: Floats, starts: Indices, k: int) -> tuple[Floats, Floats
             lengths[group] += vector[j] * vector[j]
         lengths[group] = np.sqrt(lengths[group])
     kept, directions = np.zeros(len(vector)), np.zeros(len(vector))
-    for group in top_k(lengths, k):
+    for group in _top_k(lengths, k):
         if lengths[group] > 0:
             for j in range(starts[group], starts[group + 1]):
                 kept[j], directions[j] = vector[j], vector[j] / lengths[group]
     return kept, directions
-
-
-@jit
-def first_best(values: Floats, slack: float) -> int:
-    best, place = -np.inf, 0
-    for j in range(len(values)):
-        if values[j] > best:
-            best, place = values[j], j
-    for j in range(place):
-        if values[j] >= best - slack:
-            return j
-    return place
 
 
 @jit

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any, get_args, get_origin
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils
+from numba.core import types as numba_types
 from numba.core.typing import signature, templates
 from numba.extending import (
     lower_builtin,
@@ -18,6 +19,7 @@ from numba.extending import (
 
 from psfit.kernels import records
 
+types: Any = numba_types  # its stubs lack most of its names
 _WORD, _DOUBLE = ir.IntType(64), ir.DoubleType()
 _VECTOR, _INTEGERS = types.CPointer(types.float64), types.CPointer(types.int64)
 _POINTER = types.UniTuple(types.int64, 2)

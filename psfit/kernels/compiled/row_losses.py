@@ -67,7 +67,7 @@ def _exp(b: Any, x: Any) -> Any:
     shifted = b.fadd(b.fmul(x, _DOUBLE(1 / math.log(2))), shift, flags=_FUSED)
     whole = b.fmul(b.fsub(shifted, shift, flags=_FUSED), _DOUBLE(math.log(2)), flags=_FUSED)
     series = _polynomial(
-        b, b.fsub(x, whole, flags=_FUSED), [1 / math.factorial(i) for i in range(13)]
+        b, b.fsub(x, whole, flags=_FUSED), [1 / math.factorial(i) for i in range(14)]
     )
     power = b.shl(b.add(b.bitcast(shifted, _WORD), _WORD(1023)), _WORD(52))
     return b.fmul(series, b.bitcast(power, _DOUBLE))
@@ -155,19 +155,50 @@ def gamma(chunk: Chunk) -> int:
 
 
 @vectorised
+def _logistic(
+    n: int, y: Vector, eta: Vector, value: Vector, slope: Vector, curvature: Vector
+) -> None:
+    for i in range(n):
+        curvature[i] = exp(-abs(eta[i]))
+    for i in range(n):
+        odds, sign = curvature[i], 1 - 2 * y[i]
+        wrong, likelier = sign * eta[i], 1 / (1 + odds)
+        value[i] = log1p(odds) + larger(wrong, 0.0)
+        slope[i] = sign * (likelier if wrong > 0 else odds * likelier)
+        curvature[i] = odds * likelier * likelier
+
+
+@vectorised
 def logistic(chunk: Chunk) -> int:
     for a in range(chunk.q):
-        (y, w, eta, slope, curvature), total = _rows(chunk, a), 0.0
+        (y, w, eta, slope, curvature), value, total = _rows(chunk, a), chunk.column, 0.0
+        _logistic(chunk.n, y, eta, value, slope, curvature)
         for i in range(chunk.n):
-            curvature[i] = exp(-abs(eta[i]))
-        for i in range(chunk.n):
-            odds, sign, weight = curvature[i], 1 - 2 * y[i], w[i]
-            wrong, likelier = sign * eta[i], 1 / (1 + odds)
-            total += weight * (log1p(odds) + larger(wrong, 0.0))
-            slope[i] = weight * sign * (likelier if wrong > 0 else odds * likelier)
-            curvature[i] = weight * odds * likelier * likelier
+            weight = w[i]
+            total, slope[i], curvature[i] = (
+                total + weight * value[i],
+                weight * slope[i],
+                weight * curvature[i],
+            )
         chunk.value += total
     return _share(chunk, chunk.q)
+
+
+class LogisticRows(Record):
+    """Rows whose terms are wanted one by one."""
+
+    n: int
+    y: Vector
+    eta: Vector
+    value: Vector
+    slope: Vector
+    curvature: Vector
+
+
+@compiled
+def logistic_each(rows: LogisticRows) -> int:
+    _logistic(rows.n, rows.y, rows.eta, rows.value, rows.slope, rows.curvature)
+    return 0
 
 
 @vectorised

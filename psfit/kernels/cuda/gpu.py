@@ -13,7 +13,7 @@ from psfit.kernels.arrays import is_sparse, lies_by_columns
 from psfit.kernels.cuda import library
 from psfit.kernels.cuda.launchers import CudaKernels
 from psfit.kernels.cuda.library import GpuUnavailableError
-from psfit.kernels.device import Device
+from psfit.kernels.host import Device
 
 # X goes up in pieces of this size, so that the host never holds a second copy.
 _PIECE_BYTES = 1 << 26

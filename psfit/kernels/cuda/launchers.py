@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from psfit.kernels import reference
 from psfit.kernels.arrays import FEW_PRODUCTS, TIE, lies_by_columns
 from psfit.kernels.cuda import sources
 
@@ -39,8 +38,6 @@ class CudaKernels:
     """Compiles each file when it is first needed."""
 
     # Rank-one updates gain nothing from a kernel of ours.
-    pivot_in = staticmethod(reference.pivot_in)
-    pivot_out = staticmethod(reference.pivot_out)
 
     def __init__(self, cupy: Any) -> None:
         self._xp = cupy
@@ -119,26 +116,6 @@ class CudaKernels:
         arguments = w, s, float(v), float(ratio), starts, groups, z, t
         self._launch("bilinear_step", (1,), _threads(groups), arguments)
         return z, t
-
-    def trade_gains(
-        self, A: Any, H: Any, b: Any, r: Any, d: Any, floor: Any, slots: Any, least: float
-    ) -> Any:
-        gains, lanes = self._xp.empty(len(r)), min(_threads(len(slots)), 16)
-        arguments = A, H, b, r, d, floor, *A.shape, slots, len(slots), lanes, float(least), gains
-        self._launch("trade_gains", (_blocks(len(r), _THREADS // lanes),), _THREADS, arguments)
-        return gains
-
-    def best_trade(
-        self, A: Any, H: Any, b: Any, r: Any, d: Any, floor: Any, slots: Any, slack: float
-    ) -> Any:
-        """The fall, column and slot of the trade that `first_best` and `best_partner` would pick.
-
-        The fall is minus infinity if none is above twice `slack`.
-        """
-        gains, out = self.trade_gains(A, H, b, r, d, floor, slots, 2 * slack), self._xp.empty(3)
-        arguments = A, H, b, r, d, floor, *A.shape, slots, len(slots), gains, float(slack), out
-        self._launch("best_trade", (1,), _threads(len(r)), arguments)
-        return out
 
     def _sum_down_columns(self, name: str, outputs: int, X: Any, *inputs: Any) -> Any:
         (n, p), by_columns = X.shape, lies_by_columns(X)

@@ -11,7 +11,6 @@ FILES = {
     "sparse": (("sparse_moments", "sparse_spread"), _REAL_AND_INDEX),
     "losses": (("logistic_rows",), _REAL),
     "projection": (("l0_proximal", "bilinear_step"), _REAL),
-    "swaps": (("trade_gains", "best_trade"), _REAL),
 }
 OPTIONS = ("-std=c++17",)
 

@@ -42,6 +42,8 @@ class Loss:
     most_curvature: float | None = None
     #: Above zero if `derivatives` rounds off a kink over this width; see `smoothed`.
     smoothing = 0.0
+    #: Whether `first_intercepts` are the best ones, unless there is an offset.
+    knows_intercepts = False
     #: Whether the minimum can lie at infinity.
     may_diverge = False
     #: Whether it is a sum over rows. If not, it also ignores a constant added to eta.

@@ -15,7 +15,7 @@ class Logistic(BuiltInLoss):
     """``log(1 + exp(eta)) - y eta``; for more classes, softmax: ``log sum exp(eta) - y'eta``."""
 
     name = "logistic"
-    classifies = may_diverge = True
+    classifies = may_diverge = knows_intercepts = True
 
     def first_intercepts(self, mean: Floats) -> Floats:
         """The last class's intercept is held at zero."""
@@ -49,7 +49,7 @@ class LogisticLabels(BuiltInLoss):
     """The logistic loss of each of several labels, added up. A row may have any number of them."""
 
     name = "logistic"
-    classifies = may_diverge = True
+    classifies = may_diverge = knows_intercepts = True
     derivatives = Logistic.derivatives
 
     def first_intercepts(self, mean: Floats) -> Floats:

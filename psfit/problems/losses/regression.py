@@ -70,6 +70,7 @@ class Poisson(BuiltInLoss):
     """``y log(y / mu) - y + mu``, with ``mu = exp(eta)``."""
 
     name, link, may_diverge = "poisson", "log", True
+    knows_intercepts = True
 
     def outside_domain(self, y: Floats) -> tuple[Mask, str]:
         return y < 0, "y >= 0"
@@ -84,6 +85,7 @@ class Gamma(BuiltInLoss):
     """``y / mu - log(y / mu) - 1``, with ``mu = exp(eta)``."""
 
     name, link, has_dispersion = "gamma", "log", True
+    knows_intercepts = True
 
     def outside_domain(self, y: Floats) -> tuple[Mask, str]:
         return y <= 0, "y > 0"

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from psfit import kernels
 from psfit.comm.base import Communicator
 from psfit.comm.coordinator import Coordinator
 from psfit.comm.network import Network
-from psfit.kernels.arrays import Floats, Mask
+from psfit.kernels.arrays import Floats, Mask, top_k
 from psfit.problems.aggregative import Agent, AggregativeProblem
 from psfit.problems.columns import ColumnSplitProblem
 from psfit.solvers.aggregative.tracking import Standing, Tracker
@@ -193,8 +192,8 @@ class _Run:
         """The groups that the budget keeps. Collective."""
         problem, counted = self._agent.problem, self._agent.counted
         if problem.budget == "shared":
-            return frozenset(kernels.top_k(self._by_group(worth)[0], problem.k).tolist())
-        own = self._own.start + kernels.top_k(counted.totals(worth[counted.columns]), problem.k)
+            return frozenset(top_k(self._by_group(worth)[0], problem.k).tolist())
+        own = self._own.start + top_k(counted.totals(worth[counted.columns]), problem.k)
         return frozenset().union(*self._network.collect(own.tolist()))
 
     def _allowed(self, support: Support) -> Mask:

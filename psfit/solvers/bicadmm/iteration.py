@@ -8,7 +8,7 @@ import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Floats, Indices
-from psfit.kernels.device import HOST, Device
+from psfit.kernels.host import HOST, Device
 from psfit.problems.box import with_free_intercepts
 from psfit.problems.proximal import Proximal
 from psfit.problems.sparsity import Sparsity

@@ -6,10 +6,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from psfit import kernels
 from psfit.comm.base import Communicator
-from psfit.kernels.arrays import Floats, Indices
-from psfit.kernels.device import HOST
+from psfit.kernels.arrays import Floats, Indices, top_k
+from psfit.kernels.host import HOST
 from psfit.problems.factor import LARGEST_FACTOR
 from psfit.problems.problem import Problem
 from psfit.problems.proximal import QuadraticProximal, proximal_of
@@ -131,7 +130,9 @@ class Run:
                 search.descend()
             yield (
                 search := search
-                or self._searched(sums, plan.limits(self._problem.sparsity), plan.draft)
+                or self._searched(
+                    sums, plan.limits(self._problem.sparsity), plan.draft and not thorough
+                )
             )
 
     def _paths(self, sums: RowSums, plan: PathPlan) -> list[list[Compact]]:
@@ -173,7 +174,7 @@ class Run:
             if self._parts.working_set and len(ids) > (size := ADMM_GROUPS_PER_MEMBER * ks[-1]):
                 scores = promises(sums.problem, sums.problem.null_gradient)
                 scores[fit.ids] = np.inf
-                ids = ids[kernels.top_k(scores[ids], size)]
+                ids = ids[top_k(scores[ids], size)]
             search.offer(self._propose(sums, fit, ids))
         return search
 
@@ -213,7 +214,7 @@ class Run:
                 if self._parts.working_set and 2 * size < len(sparsity):
                     scores = promises(problem, sums.gradient(fit))
                     scores[ids] = np.inf
-                    ids, size = kernels.top_k(scores, size), size + sparsity.k + SPARE_GROUPS
+                    ids, size = top_k(scores, size), size + sparsity.k + SPARE_GROUPS
                 else:
                     ids = sparsity.ids
                 sums.coordinator.announce("keep", sparsity.columns[sparsity.entries(ids)])

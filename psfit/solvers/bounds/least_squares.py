@@ -99,7 +99,8 @@ class LeastSquares:
         value, explained, linear = self._given(node.inside, places)
         diagonal = objective.gram.diagonal()[places]
         pivots, floor = diagonal - np.einsum("ij,ij->j", explained, explained), DEPENDENT * diagonal
-        gains = sparsity.restrict(free).totals(kernels.entry_gains(linear, pivots, floor))
+        each = np.divide(linear**2, 2 * pivots, out=np.zeros_like(linear), where=pivots > floor)
+        gains = sparsity.restrict(free).totals(each)
         sizes = gains[np.argsort(order)] if aim.sizes is None else None
         if last_column:
             bound = value - gains.max() if objective.is_noise(linear[pivots <= floor]) else -np.inf

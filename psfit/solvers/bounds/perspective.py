@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from psfit import kernels
-from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.arrays import Floats, Indices, top_k
 from psfit.solvers.bounds.dual import Minorant
 from psfit.solvers.bounds.nodes import Coefficients, Node, Verdict
 from psfit.solvers.bounds.objective import Aim, Objective
@@ -83,7 +83,7 @@ def _entering(gains: Floats, node: Node, working: np.ndarray) -> Indices:
     bar = ranked[node.slots - 1] / 2 if len(ranked) >= node.slots else 0.0
     outside = node.free[~members]
     outside = outside[gains[outside] > bar]
-    return outside[kernels.top_k(gains[outside], max(32, 2 * node.slots, len(ranked)))]
+    return outside[top_k(gains[outside], max(32, 2 * node.slots, len(ranked)))]
 
 
 def _newton_step(

@@ -121,7 +121,7 @@ class CheapProof:
             math.comb(len(problem.sparsity), min(problem.sparsity.k, len(problem.sparsity) // 2))
             <= _FEW_SUPPORTS
         )
-        return few or self._stands_out or problem.ridge.any()
+        return few or self._stands_out or bool(problem.ridge.any())
 
     def _budget(self) -> float:
         return self._base + _SHARE * self._sums.work.spent
@@ -147,7 +147,7 @@ class CheapProof:
             else:
                 gradient = sums.gradient(fit)[whole.columns]
             tangent = Minorant(
-                loss - gradient @ x[sparsity.columns], gradient, ridge[sparsity.columns]
+                float(loss - gradient @ x[sparsity.columns]), gradient, ridge[sparsity.columns]
             )
             if (bound := _lowest(tangent, sparsity, k)) <= least:
                 return least

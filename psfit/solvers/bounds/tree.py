@@ -5,8 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from psfit import kernels
-from psfit.kernels.arrays import TIE, Floats, Indices
+from psfit.kernels.arrays import TIE, Floats, Indices, top_k
 from psfit.solvers.bounds.gram import GramObjective
 from psfit.solvers.bounds.least_squares import LeastSquares
 from psfit.solvers.bounds.nodes import Candidate, Node, OpenNodes, Verdict
@@ -84,7 +83,7 @@ class Tree:
             return
         assert sizes is not None
         if affords(3 * self.objective.step_cost(self.objective.sparsity.widest_support)):
-            self._try(node, node.free[kernels.top_k(sizes[node.free], node.slots)])
+            self._try(node, node.free[top_k(sizes[node.free], node.slots)])
         self._branch(node, sizes[node.free])
 
     def _closes(self, bound: float) -> bool:
@@ -123,7 +122,7 @@ class Tree:
 
     def _branch(self, node: Node, sizes: Floats) -> None:
         """On the group that matters most, since the node without it is the likeliest to close."""
-        places = [kernels.first_best(sizes, TIE * sizes.max())]
+        places = [int(np.argmax(sizes >= sizes.max() * (1 - TIE)))]
         if node.slots == 1 and len(node.free) <= _FEW_LEAVES:
             places = np.argsort(sizes, kind="stable").tolist()
         free = np.delete(node.free, places)

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from psfit import kernels
-from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.arrays import Floats, Indices, top_k
 from psfit.solvers.gates import gates
 from psfit.solvers.gates.clients import SINGLE, Answering, Batch, Clients
 from psfit.solvers.gates.model import GatedModel
@@ -46,7 +45,7 @@ class Averaging:
         self._entering = gates.logit_at(_ENTERING)
         self._weights, self._logits = model.start(), np.full(model.n_gates, self._entering)
         size = min(_MEMBERS * model.budget + 2, model.n_gates)
-        self._members = kernels.top_k(model.first_pulls, size)
+        self._members = top_k(model.first_pulls, size)
         multiplier = 0.03 * model.curvature * model.scale**2
         self.limit = gates.Limit(
             _ENTERING * size, min(model.budget, _ENTERING * size), n_rounds, 1.0, multiplier
@@ -78,7 +77,7 @@ class Averaging:
             proposed = model.by_gate(weights * weights)
             proposed[members] = np.inf
             count = min(model.n_gates, 2 * len(members))
-            places = model.places(kernels.top_k(proposed, count))
+            places = model.places(top_k(proposed, count))
             total[:2] += share, share * length
             total[2 + places] += share * (weights - first)[places].astype(np.float32)
             total[2 + size :] += share * (logits - request.logits).astype(np.float32)
@@ -123,7 +122,7 @@ class Averaging:
         every = math.ceil(limit.n_steps / _INTAKES)
         if limit.done < _OPEN_UNTIL * limit.n_steps and limit.done % every == 0:
             strengths = model.strengths(self._weights, self._logits)
-            self._members = kernels.top_k(strengths, len(members))
+            self._members = top_k(strengths, len(members))
             left = np.setdiff1d(members, self._members)
             self._weights[model.places(left)[model.n_ungated :]] = 0.0
             self._logits[left] = self._entering

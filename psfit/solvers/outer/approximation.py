@@ -2,7 +2,7 @@
 
 from functools import reduce
 from operator import add
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +16,6 @@ from psfit.solvers.outer.mip import Mip
 from psfit.solvers.outer.subproblems import Subproblems, Visit
 from psfit.solvers.proving import Watch
 from psfit.solvers.result import Result, Status
-
-if TYPE_CHECKING:
-    from psfit.solvers.outer.solver import OuterApproximation
 
 # Supports that the feasibility pump tries before it leaves the search to the master.
 _PUMPS = 8
@@ -35,9 +32,7 @@ NEEDS_M = (
 class Approximation:
     """Every full support has been visited, or is one that the master still bounds from below."""
 
-    def __init__(
-        self, settings: "OuterApproximation", subproblems: Subproblems, driver: Driver
-    ) -> None:
+    def __init__(self, settings: Any, subproblems: Subproblems, driver: Driver) -> None:
         self._settings, self._subproblems, self._driver = settings, subproblems, driver
         self._sparsity, self._watch = (
             subproblems.sparsity,

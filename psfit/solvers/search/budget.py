@@ -107,7 +107,7 @@ class Restarts:
         return gained
 
     def _outcomes(self, main: WorkingSet, briefly: bool) -> Iterator[_Outcome]:
-        """The next restarts in order. Each depends on its number alone, so threads can work ahead."""
+        """The next restarts in order. None depends on another, so threads can work ahead."""
         n_threads = (
             1
             if main.Z is None

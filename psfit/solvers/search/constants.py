@@ -18,6 +18,8 @@ class Effort:
     agreements: int
     #: The work for one descent on a wider working set.
     width: float
+    #: The working set stops growing once that lowers the objective by less than this share.
+    slight: float
     #: The work for restarts: in any case; as a multiple of the first descent's, unless the answer
     #: stands out; where much is at stake; and where the local optima prove to lie far apart.
     least: float
@@ -29,9 +31,15 @@ class Effort:
 
 
 EFFORTS = {
-    "low": Effort(5, 4, 1, width=1e6, least=1e5, again=0.2, rugged=5e5, most=0, proof=0),
-    "normal": Effort(16, 12, 3, width=5e6, least=7e5, again=0.7, rugged=2e7, most=5e8, proof=3e6),
-    "high": Effort(60, 40, 16, width=3e8, least=5e8, again=30, rugged=2e9, most=1e10, proof=2e8),
+    "low": Effort(
+        5, 4, 1, width=1e6, slight=5e-3, least=1e5, again=0.2, rugged=5e5, most=0, proof=0
+    ),
+    "normal": Effort(
+        16, 12, 3, width=5e6, slight=5e-4, least=7e5, again=0.7, rugged=2e7, most=5e8, proof=3e6
+    ),
+    "high": Effort(
+        60, 40, 16, width=3e8, slight=0, least=5e8, again=30, rugged=2e9, most=1e10, proof=2e8
+    ),
 }
 
 # The working set.
@@ -47,7 +55,7 @@ PROMISE = 0.25
 #: For long restarts it grows until a descent takes this share of their budget.
 DESCENT_SHARE = 0.02
 #: Entries of X up to which one Hessian row alone is cheap, and entries of rows that are cached.
-CHEAP_ROW, CACHED_ENTRIES = 1 << 19, 1 << 21
+CHEAP_ROW, CACHED_ENTRIES = 1 << 20, 1 << 21
 #: The ADMM iterates on at most this many groups for each one in the model.
 ADMM_GROUPS_PER_MEMBER = 6
 #: A tableau over every column has at most this many entries.

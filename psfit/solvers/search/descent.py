@@ -5,6 +5,7 @@ import numpy as np
 from psfit.kernels.records import compiled, larger, smaller, tail
 from psfit.solvers.search.constants import (
     REMEMBERED,
+    SKIP_CHANCE,
     SPARE_ROWS,
     TRUSTED,
 )
@@ -77,7 +78,7 @@ def _step(s: State) -> bool:
             s.gains[place, s.starts[s.barred[i]]] = 0.0
         s.tops[place] = largest(s.gains[place], s.m)
         j, gain = _take_best(s, place)
-        while s.n_barred and s.tops[place] > bar and uniform(s) < s.x4:
+        while s.n_barred and s.tops[place] > bar and uniform(s) < SKIP_CHANCE:
             j, gain = _take_best(s, place)
     if gain <= bar:
         s.n_barred = 0
@@ -131,13 +132,13 @@ def _try_single_moves(s: State) -> bool:
     for place in range(first, last):
         score(s, place)
     tries = 0
-    for _ in range(s.tries + int(s.x2 * (last - first))):
+    for _ in range(s.tries + last - first):
         place, best, slack = -1, -np.inf, tolerance(s, s.value) / 4
         for other in range(first, last):
             top, cost = s.tops[other], s.costs[other]
             # In an exponential tail an addition gains twice what the model says, and a drop that
             # is large beside the objective leaves the region where the model holds.
-            error = smaller(1.0, s.x1 + 2 * cost / abs(s.value)) if s.self_concordant else 1.0
+            error = smaller(1.0, 0.5 + 2 * cost / abs(s.value)) if s.self_concordant else 1.0
             if top > larger(cost * (1 - error), slack) and top - cost > best + slack:
                 place, best = other, top - cost
         if place < 0 or s.stop == RETURN or tries == s.tries:
@@ -162,7 +163,7 @@ def _try_single_moves(s: State) -> bool:
             return True
         # Where a column nearly separates the classes, the model puts its drop cost far too low.
         error = larger(best + s.values[TRIAL] - s.value, 0.0)
-        tries += group < 0 or error < s.x3 * s.costs[place]
+        tries += group < 0 or 2 * error < s.costs[place]
         if group >= 0:
             s.costs[place] += error
             s.surcharges[group] += error

@@ -60,7 +60,7 @@ def take_out(s: State, group: int) -> tuple[float, int]:
 
 @vectorised
 def _column_gains(s: State, r: Matrix, d: Vector, row: int, out: Vector) -> float:
-    """Each column's gain once the one with this tableau `row`, if not -1, has left; and the best."""
+    """Each column's gain once that of the tableau's `row`, if not -1, has left; and the best."""
     m, floor, lower, upper, top = s.m, s.floor, s.lower, s.upper, 0.0
     link, inverse = s.tableau[larger(row, 0)], 0.0
     if row >= 0:

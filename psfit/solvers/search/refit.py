@@ -219,7 +219,7 @@ def _minimise(s: State, accuracy: float, cutoff: float) -> float:
         if trial == np.inf:
             s.settled = decrement <= 1e4 * rounding
             break
-        _accept(s, s.softmax or not renew or s.request.n_hessians < s.q)
+        _accept(s, s.softmax > 0 or not renew or s.request.n_hessians < s.q)
         value, previous, age = trial, decrement, 0 if renew else age + 1
     _move(s, 0.0)
     return value

@@ -40,7 +40,7 @@ def _perturb(s: State, on_model: bool) -> bool:
             s.barred[size] = group
             size += 1
     most = smaller(smaller(size, MOST_DROPPED), larger(3, (size + 1) // 2))
-    s.n_barred = smaller(int(s.x5 + uniform(s) * (most + 1 - s.x5)), most)
+    s.n_barred = smaller(1 + int(uniform(s) * most), most)
     for i in range(s.n_barred):
         other = i + int(uniform(s) * (size - i))
         s.barred[i], s.barred[other] = s.barred[other], s.barred[i]
@@ -81,8 +81,8 @@ def _restart(s: State, source: int, target: int, patience: int) -> None:
         agrees = source < 0 and abs(s.values[BEST] - goal) <= tolerance(s, goal)
         perfect = best - s.least <= tolerance(s, best)
         # Perturbing the model alone is far cheaper, so that comes first.
-        on_model = stalled < s.x6 * patience and not s.exact
-        stuck = stalled >= (patience if s.exact else (s.x6 + s.x7) * patience)
+        on_model = 2 * stalled < patience and not s.exact
+        stuck = stalled >= (patience if s.exact else patience + patience // 2)
         if stuck or s.stop or s.spent > s.limit or agrees or perfect or not _perturb(s, on_model):
             return
 

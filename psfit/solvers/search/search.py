@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from psfit import kernels
-from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.arrays import Floats, Indices, top_k
 from psfit.problems.factor import LARGEST_FACTOR
 from psfit.problems.problem import ProblemSummary
 from psfit.solvers.result import Result
@@ -76,13 +75,15 @@ class Search:
         }
         self._descent_work = 0.0
         # Until its own cost is that of a pass over X, a larger working set saves time.
-        self._step = max(c.FREE_WORK, sums.work.evaluation_cost(len(self._all.columns)))
+        self._step = max(
+            c.FREE_WORK * min(len(ks), 2), sums.work.evaluation_cost(len(self._all.columns))
+        )
         size = max(
             c.FIRST_GROUPS_PER_MEMBER * self._all.k + c.SPARE_GROUPS,
             self._affordable(self._step, 0),
         )
         ids, self._scores = self._all.ids, np.zeros(len(self._all))
-        if restricted and 2 * size < len(ids):
+        if restricted and 3 * size < len(ids):
             self._scores = promises(sums.problem, sums.problem.null_gradient)
             ids = self._with_best(start, size)
         self.working = self._working_set(ids)
@@ -202,7 +203,15 @@ class Search:
                 self._affordable(self._step, len(inside)), len(inside) + c.SPARE_GROUPS * wanted
             )
             self._grow(max(len(inside) + min(2 * wanted, most), free))
-            rows = self._descend(self._rows, c.QUICK_TRIES)
+            before = self.working.state.values.copy()
+            rows, values = self._descend(self._rows, c.QUICK_TRIES), self.working.state.values
+            rows = [
+                row
+                for row in rows
+                if before[row] - values[row] > self._effort.slight * abs(values[row])
+            ]
+            if self._draft:
+                return
 
     def _bar(self, row: int, fit: Fit) -> float:
         """The squared gradient norm above which a group may improve a fit."""
@@ -222,7 +231,7 @@ class Search:
             (size + problem.n_outputs) * size,
         )
         moves = (
-            sweeps
+            sweeps + size * prices.per_column / len(self._ks) / 2
             if problem.quadratic
             else c.MODELS_PER_DESCENT * (rows + sweeps + prices.per_diagonal)
         )
@@ -236,7 +245,7 @@ class Search:
     def _with_best(self, ids: Indices, size: int) -> Indices:
         scores = self._scores.copy()
         scores[ids] = np.inf
-        return kernels.top_k(scores, max(size, len(ids)))
+        return top_k(scores, max(size, len(ids)))
 
     def _working_set(self, ids: Indices) -> WorkingSet:
         working = WorkingSet(self.sums, ids, len(self._ks))

@@ -133,13 +133,6 @@ class State(Record):
     square: Vector
     #: By group: how far refits have shown the model's drop cost to be too low.
     surcharges: Vector
-    x1: float
-    x2: float
-    x3: float
-    x4: float
-    x6: float
-    x7: float
-    x5: float
     stride: int
     barred: Integers
     n_barred: int

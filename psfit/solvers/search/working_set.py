@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from psfit.kernels import records
+from psfit.kernels import calling
 from psfit.kernels.arrays import TIE, Floats, Indices
 from psfit.kernels.records import Callback
 from psfit.kernels.request import EXPANSION, NEWTON, ROWS, Coefficients, Request
@@ -27,8 +27,6 @@ from psfit.solvers.sums.in_memory import CompiledSums, dense_columns
 from psfit.solvers.sums.local import Point
 from psfit.solvers.sums.row_sums import Fit, RowSums
 
-X = dict(x1=0.5, x2=1.0, x3=0.5, x4=0.5, x5=1.0, x6=0.5, x7=1)
-
 
 class WorkingSet:
     """The groups `ids`, with room for the fits of `n_sizes` sizes; without any, for a refit."""
@@ -48,7 +46,8 @@ class WorkingSet:
         self.state = state = self._new_state()
         if twin is None and n_sizes:
             sums.coordinator.announce("keep", self.columns.ravel())
-        self.Z = twin.Z if twin else None
+        #: The columns as rows, if the row sums are compiled.
+        self.Z: Floats | None = twin.Z if twin else None
         if sums.local:
             objective = sums.local.restricted(self.columns.ravel())
             self.Z = self.Z if twin else dense_columns(objective)
@@ -158,7 +157,6 @@ class WorkingSet:
             square=np.empty(widest * (widest + 1)),
             n_fits=SIZES + self.n_sizes,
             surcharges=np.zeros(state.n_groups),
-            **X,
             barred=np.empty(k, np.intp),
             seen=np.zeros(REMEMBERED, np.intp),
             seen_values=np.empty(REMEMBERED),
@@ -218,7 +216,7 @@ class WorkingSet:
         """The fits of all sizes."""
         state, lead = self.state, self._lead
         theta = state.theta[SIZES:].reshape(self.n_sizes, self._q, -1)
-        used = theta[:, :, lead:].any(axis=(0, 1)).nonzero()[0]
+        used = np.flatnonzero(theta[:, :, lead:].any(axis=(0, 1)))
         used = used[self.sparsity.columns[used].argsort()]
         coef = theta[:, :, lead + used].transpose(2, 0, 1)
         return Models(self.sparsity.columns[used], coef, theta[:, :, :lead].sum(axis=2))
@@ -282,7 +280,7 @@ class WorkingSet:
         state = self.state
         state.set(spent=0.0, next_pause=SLICE, n_descents=0, spread=0.0, **task)
         self._pause()
-        if records.run(restarts.search, state):
+        if calling.run(restarts.search, state):
             raise self._errors.pop()
         return state.spent
 

@@ -7,6 +7,7 @@ import numpy as np
 from psfit import kernels
 from psfit.kernels import threads
 from psfit.kernels.arrays import Floats
+from psfit.kernels.calling import pointer_to
 from psfit.kernels.records import Pointer
 from psfit.kernels.request import Request
 from psfit.problems.losses import Cox, Gamma, Hinge, Huber, Logistic, Poisson, Squared, SquaredHinge
@@ -85,7 +86,7 @@ class CompiledSums(Pointer):
         self._terms: Any = chunk
         if not loss.separable:
             self._terms = row_losses.Risks.of(chunk, loss.sets)
-            rows.set(coupling=Pointer.to(row_losses.risk_means, self._terms), coupled=1)
-            rows.set(coupling_of_diagonal=Pointer.to(row_losses.risk_squares, self._terms))
-        rows.set(loss=Pointer.to(getattr(row_losses, name), self._terms))
-        super().__init__(Pointer.to(row_sums.answer, rows).address, rows.address)
+            rows.set(coupling=pointer_to(row_losses.risk_means, self._terms), coupled=1)
+            rows.set(coupling_of_diagonal=pointer_to(row_losses.risk_squares, self._terms))
+        rows.set(loss=pointer_to(getattr(row_losses, name), self._terms))
+        super().__init__(pointer_to(row_sums.answer, rows).address, rows.address)

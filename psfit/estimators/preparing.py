@@ -1,0 +1,42 @@
+"""Giving a `Training` its threads, its device and its checkpoint."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+
+from psfit.estimators.checkpoints import checkpointing
+from psfit.estimators.identity import identity_of
+from psfit.estimators.settings import Settings
+from psfit.estimators.targets import Data
+from psfit.estimators.training import Resources, Training
+from psfit.kernels import threads
+from psfit.problems.placement import gains_from_gpu, on_device
+
+# From this k on, single BLAS calls are long enough to gain from its own threads.
+_LONG_PRODUCTS_K = 256
+
+
+@contextmanager
+def training(
+    data: Data, settings: Settings, resources: Resources, *, n_fits: int = 1
+) -> Iterator[Training]:
+    """A `Training` with its threads set and X on its device, for about this many fits."""
+    comm, ready = resources.comm, Training(data, settings, resources)
+    del data
+    share, k = comm.share_of_cores(), min(int(settings.k), ready.encoding.n_inputs)
+    count = resources.n_threads or threads.default_count(share)
+    quadratic = ready.spec.loss.quadratic
+    gains = gains_from_gpu(ready.X, k, quadratic=quadratic, threads=count, fits=n_fits)
+    with ExitStack() as stack:
+        stack.enter_context(threads.limit(count, long_products=k >= _LONG_PRODUCTS_K))
+        ready.device = stack.enter_context(on_device(resources.device, ready.X, comm, gains=gains))
+        if resources.checkpoint:
+            with ready.driver.phase("fingerprint"):
+                identity = identity_of(ready)
+            stack.enter_context(checkpointing(resources.checkpoint, identity, ready.driver, comm))
+        ready.meter.watch(ready.device)
+        with (
+            ready.meter.timing("transfer") if ready.device.is_gpu else nullcontext(),
+            comm.agreed(),
+        ):
+            ready.X = ready.device.upload(ready.X)
+        yield ready

@@ -1,0 +1,38 @@
+"""Calling a `compiled` function of a record from Python, or pointing to it."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from psfit import kernels
+from psfit.kernels.records import SIGNATURE, CallbackError, Pointer, Record
+
+
+def run(function: Callable[[Any], int], record: Record) -> int:
+    """Gives the function's result, or 1 if a callback has failed. With Numba it frees the GIL."""
+    if kernels.backend() == "numba":
+        return _callable(function)(record.address)
+    try:
+        with np.errstate(all="ignore"):
+            return function(record)
+    except CallbackError:
+        return 1
+
+
+def pointer_to(function: Callable[[Any], int], record: Record) -> Pointer:
+    """The caller must keep the record alive. Needs Numba."""
+    return Pointer(_address_of(function), record.address)
+
+
+@cache
+def _callable(function: Callable[[Any], int]) -> Any:
+    return SIGNATURE(_address_of(function))
+
+
+@cache
+def _address_of(function: Callable[[Any], int]) -> int:
+    from psfit.kernels.compiled.linking import address_of
+
+    return address_of(function)
