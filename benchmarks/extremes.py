@@ -30,13 +30,27 @@ def _cases():
     X, scores = _scores(q := sized(200, 5))
     yield f"{q} outputs", X, scores, SparseRegressor(20), abess.MultiTaskRegression, {}
     X, scores = _scores(q := sized(100, 5))
-    yield f"{q} classes", X, scores.argmax(axis=1), SparseClassifier(20), abess.MultinomialRegression, {}
+    yield (
+        f"{q} classes",
+        X,
+        scores.argmax(axis=1),
+        SparseClassifier(20),
+        abess.MultinomialRegression,
+        {},
+    )
     X, y, groups = _grouped(size := sized(200, 5))
     for loss, kind, peer, target in (
         ("squared", SparseRegressor, abess.LinearRegression, y),
         ("logistic", SparseClassifier, abess.LogisticRegression, (y > 0) * 1),
     ):
-        yield f"groups of {size} columns, {loss}", X, target, kind(5, feature_groups=groups), peer, {"group": groups}
+        yield (
+            f"groups of {size} columns, {loss}",
+            X,
+            target,
+            kind(5, feature_groups=groups),
+            peer,
+            {"group": groups},
+        )
     case = generated(10_000, 2000, 1000, "logistic")
     yield "logistic", case.X, case.y, SparseClassifier(case.k), abess.LogisticRegression, {}
 
@@ -59,23 +73,46 @@ def sizes():
     print()
     header("bounds", "problem", "bounded", "unbounded", "times", "target")
     for bounds in ((0, None), (-0.8, 0.8)):
-        bounded, free = race({"bounded": partial(case.fit, bounds=bounds), "free": case.fit}).values()
-        row(bounds, case.name, bounded, free, bounded.multiple(free), verdict(3, bounded.ratio(free) <= 3))
+        bounded, free = race(
+            {"bounded": partial(case.fit, bounds=bounds), "free": case.fit}
+        ).values()
+        row(
+            bounds,
+            case.name,
+            bounded,
+            free,
+            bounded.multiple(free),
+            verdict(3, bounded.ratio(free) <= 3),
+        )
 
 
 def _limited_fits():
-    rng, (X, scores), (wide, y, groups) = np.random.default_rng(0), _scores(120), _grouped(sized(300, 5))
+    rng, (X, scores), (wide, y, groups) = (
+        np.random.default_rng(0),
+        _scores(120),
+        _grouped(sized(300, 5)),
+    )
     hard, big = generated(200, 2000, 25, correlation=0.9), generated(10_000, 2000, 1000, "logistic")
     yield "120 outputs", SparseRegressor(20), X, scores
     yield "70 classes", SparseClassifier(20), X, scores[:, :70].argmax(axis=1)
     yield "groups of 300 columns", SparseClassifier(5, feature_groups=groups), wide, y > 0
     yield "logistic, k = 1,000", SparseClassifier(big.k), big.X, big.y
     yield "hinge", SparseClassifier(hard.k, loss="hinge"), hard.X, hard.y > 0
-    yield "Cox", SparseCox(hard.k), hard.X, np.column_stack([hard.y.argsort(), rng.random(len(hard.y)) < 0.7])
+    yield (
+        "Cox",
+        SparseCox(hard.k),
+        hard.X,
+        np.column_stack([hard.y.argsort(), rng.random(len(hard.y)) < 0.7]),
+    )
     for solver in ("bicadmm", "tracking", "gates", "exact", "dipoa", "dihoa"):
         yield solver, SparseRegressor(hard.k, l2=0.01, solver=solver), hard.X, hard.y
     for criterion in ("cv", "bic"):
-        yield f"70 classes, by {criterion}", psfit.SparseClassifierCV(criterion=criterion), X, scores[:, :70].argmax(axis=1)
+        yield (
+            f"70 classes, by {criterion}",
+            psfit.SparseClassifierCV(criterion=criterion),
+            X,
+            scores[:, :70].argmax(axis=1),
+        )
     for study in (psfit.fit_path, psfit.selection_frequencies):
         yield study.__name__, SparseClassifier(hard.k), hard.X, hard.y > 0, study
 
@@ -83,7 +120,9 @@ def _limited_fits():
 def time_limits():
     limit = sized(1.0, 0.1)
     header(f'`time_limit={limit:g}`, `effort="high"`', "seconds", "target")
-    SparseClassifier(2, solver="bicadmm").fit(*(part := _scores(1))[:1], part[1][:, 0] > 0)  # compile
+    SparseClassifier(2, solver="bicadmm").fit(
+        *(part := _scores(1))[:1], part[1][:, 0] > 0
+    )  # compile
     for name, model, X, y, *study in _limited_fits():
         run = study[0] if study else type(model).fit
         with warnings.catch_warnings(action="ignore"):

@@ -22,12 +22,15 @@ class Section:
 
 
 SECTIONS = {
+    "tasks": Section("tasks:everyday", ("abess",), needs_data=True),
     "speed": Section("speed:headline", PEERS, BOTH),
     "small": Section("small:small_fits", ("abess", "scikit-learn")),
     "quality": Section("quality:hard_cases", PEERS, needs_data=True),
     "objective-against-time": Section("curves:against_time", PEERS, needs_data=True),
     "sparse": Section("speed:sparse", PEERS[:4], BOTH),
     "large-k": Section("speed:large_k", PEERS, BOTH),
+    "sizes": Section("extremes:sizes", ("abess",)),
+    "time-limits": Section("extremes:time_limits"),
     "paths": Section("paths:paths", ("abess",), BOTH),
     "exact": Section("proofs:against_peers", ("okridge", "cvxpy", "pyscipopt"), BOTH),
     "proofs": Section("proofs:real_data", needs_data=True),

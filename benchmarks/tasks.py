@@ -100,9 +100,9 @@ def everyday():
         row(task, "{:,} x {:,}".format(*task.X.shape), peer, *cells)
     means = {effort: geometric_mean(found) for effort, found in leads.items()}
     row("geometric mean", "", "", "", figure(means["normal"]), "", "", figure(means["low"]), "")
+    verdicts = {effort: verdict(least, means[effort] >= least) for effort, least in TARGETS.items()}
     print(
-        f"\nTargets. The defaults, {verdict(TARGETS['normal'], means['normal'] >= TARGETS['normal'])}."
-        f" Low effort, {verdict(TARGETS['low'], means['low'] >= TARGETS['low'])}."
+        f"\nTargets. The defaults, {verdicts['normal']}. Low effort, {verdicts['low']}."
         f" It is at most {1e3 * behind:.2f} ms behind abess; {verdict('1 ms', behind <= 1e-3)}."
         f" psfit's objective is worse in {worse} fits; {verdict('none', not worse)}."
     )

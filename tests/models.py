@@ -114,13 +114,13 @@ def loss_of(data, eta, w):
     return w @ values.sum(axis=1), w[:, None] * slopes
 
 
-def _hinge(Z, y, w, l2, box):
+def _hinge(Z, y, w, l2, box, intercept=True):
     import clarabel
     from scipy import sparse
 
     (n, m), sign = Z.shape, 2.0 * y - 1
     pick = np.eye(1 + m + n)
-    margins = -np.column_stack([sign, sign[:, None] * Z, np.eye(n)])
+    margins = -np.column_stack([sign * intercept, sign[:, None] * Z, np.eye(n)])
     limits = np.concatenate([-np.ones(n), np.zeros(n), -box[0], box[1]])
     rows = np.vstack([margins, -pick[1 + m :], -pick[1 : 1 + m], pick[1 : 1 + m]])
     finite, settings = np.isfinite(limits), clarabel.DefaultSettings()

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from psfit.kernels.arrays import Floats, Mask
+from psfit.kernels.lazy import cached_property
 
 GRAPHS = ("ring", "path", "star", "grid", "complete", "random")
 #: A name from `GRAPHS`, or the rows of an adjacency matrix.

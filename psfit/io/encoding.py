@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +10,7 @@ from psfit.comm.base import Communicator
 from psfit.io.names import Names, is_numbered, require_columns
 from psfit.io.table import Column, Table, Text
 from psfit.kernels.arrays import Indices, Mask, is_sparse
+from psfit.kernels.lazy import cached_property
 from psfit.kernels.memory import require_room
 
 MOST_LEVELS = 1000

@@ -3,8 +3,9 @@
 import difflib
 import re
 from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
 from itertools import islice
+
+from psfit.kernels.lazy import cached_property
 
 _NUMBERED = re.compile(r"x(0|[1-9][0-9]{0,17})")
 # The most names to search for one like a mistyped name.

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from psfit.io.names import Names, require_columns
 from psfit.kernels.arrays import Floats, Indices, Mask, is_sparse
+from psfit.kernels.lazy import cached_property
 
 # Entries that are examined at a time, so that no mask is as large as the table.
 _BLOCK_ENTRIES = 1 << 20

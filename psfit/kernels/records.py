@@ -157,6 +157,11 @@ def tail(vector: Floats, start: int) -> Floats:
     return vector[start:]
 
 
+def flat(matrix: Floats) -> Floats:
+    """A matrix's rows end to end."""
+    return matrix.reshape(-1)
+
+
 def larger(one: N, other: N) -> N:
     """`max` as one instruction, which Numba's own is not. If either is NaN, it gives `other`."""
     return one if one > other else other

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Floats
+from psfit.kernels.lazy import cached_property
 from psfit.problems.callables import checked_array, checked_call, guarded_call
 from psfit.problems.checks import require_integer, require_number
 from psfit.problems.convex import ConvexModel

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from psfit.kernels.arrays import Floats, Mask
+from psfit.kernels.lazy import cached_property
 from psfit.problems.convex import ConvexModel
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import combinations_with_replacement
 from typing import Any, Protocol
 
 from psfit.kernels.arrays import Floats
 from psfit.kernels.device import device_of
+from psfit.kernels.lazy import cached_property
 from psfit.problems.design import Design
 from psfit.problems.outputs import OutputsDesign
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from psfit.kernels import threads
 from psfit.kernels.arrays import FEW_PRODUCTS, Floats, Indices, lies_by_columns
 from psfit.kernels.device import device_of, to_host
+from psfit.kernels.lazy import cached_property
 from psfit.problems.design import Reads
 from psfit.problems.scratch import Scratch
 

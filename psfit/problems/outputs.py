@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.lazy import cached_property
 from psfit.problems.design import Design
 
 # Up to this many entries, and columns, the features in view are kept as a plain array.
@@ -30,16 +31,12 @@ class OutputsDesign:
         self.shape = n, p * self.n_outputs if self.columns is None else len(self.columns)
         self.device, self.reads = self.base.device, self.base.reads
         self.is_small = 0 < n * p <= _SMALL_ENTRIES and p <= _SMALL_COLUMNS
-        self._dense: Floats | None = None
         self._columns = None if self.columns is None else self.device.put(self.columns)
 
-    @property
+    @cached_property
     def dense(self) -> Floats:
         """The standardised features, for a design that `is_small`."""
-        # Not a cached_property: on a grid this communicates, and Python 3.11's holds a shared lock.
-        if self._dense is None:
-            self._dense = self.base.times(self.device.xp.eye(self.base.shape[1]))
-        return self._dense
+        return self.base.times(self.device.xp.eye(self.base.shape[1]))
 
     def select(self, columns: Indices, keep_as: str | None = None) -> "OutputsDesign":
         """See `Design.select`."""

@@ -1,12 +1,12 @@
 """A best-subset problem on sharded rows."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from psfit.kernels.arrays import Floats, Indices
 from psfit.kernels.host import HOST, Device
+from psfit.kernels.lazy import cached_property
 from psfit.problems.design import Design
 from psfit.problems.objective import LocalObjective
 from psfit.problems.sparsity import Sparsity

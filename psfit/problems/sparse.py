@@ -1,13 +1,13 @@
 """A sparse design matrix, centred by algebra so that it stays sparse."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from psfit.kernels.arrays import Floats, Indices
 from psfit.kernels.device import device_of
+from psfit.kernels.lazy import cached_property
 from psfit.problems.design import Reads
 
 
@@ -76,7 +76,10 @@ class SparseDesign:
 
     def array(self) -> Floats:
         """Z itself, for a design that is small and on the host."""
-        return (self.X.toarray() - self._shift) * self._factor
+        Z = self.X.toarray(order="F")
+        Z -= self._shift
+        Z *= self._factor
+        return Z
 
     def times(self, coef: Floats) -> Floats:
         if coef.ndim == 2:

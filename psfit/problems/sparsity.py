@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from psfit import kernels
 from psfit.kernels.arrays import Floats, Indices, Mask, top_k
+from psfit.kernels.lazy import cached_property
 from psfit.problems.checks import require_integer
 
 

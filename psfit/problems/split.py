@@ -1,12 +1,12 @@
 """A design matrix whose columns are spread over the ranks of a node."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from psfit.comm.base import Subgroup
 from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.lazy import cached_property
 from psfit.problems.design import Design
 
 # For a Gram block, columns visit the other ranks in batches of this share of a rank's block, ...

@@ -5,7 +5,7 @@ import pytest
 from scipy import linalg, sparse
 from sklearn.exceptions import ConvergenceWarning
 
-from psfit import kernels
+from psfit import fit_path, kernels
 from psfit.comm.coordinator import Coordinator
 from psfit.kernels.cuda import sources
 from psfit.kernels.cuda.gpu import gpu_at, open_gpu
@@ -57,7 +57,9 @@ def test_the_check_of_names_can_fail():
 
 
 def test_fits_use_every_kernel(machine, all_on_device):
-    estimator("squared", 16, device="cuda", effort="low").fit(*problem("squared", 1100, 1000, 16))
+    fit_path(
+        estimator("squared", 16, device="cuda", effort="low"), *problem("squared", 1100, 1000, 16)
+    )
     X, y = problem("logistic", n=80, p=40, correlation=0.9)
     for loss, matrix in (("squared", sparse.csr_array(X)), ("logistic", X.astype(np.float32))):
         estimator(loss, 6, device="cuda", effort="low", solver="bicadmm").fit(matrix, y)

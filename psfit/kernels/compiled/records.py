@@ -161,6 +161,11 @@ def _tail(builder: Any, vector: Any, start: Any) -> Any:
     return builder.gep(vector, [start])
 
 
+@builtin(records.flat, _VECTOR(_MATRIX))
+def _flat(builder: Any, matrix: Any) -> Any:
+    return builder.extract_value(matrix, 0)
+
+
 def _choose(test: str, flags: tuple[str, ...], builder: Any, one: Any, other: Any) -> Any:
     if one.type == _WORD:
         return builder.select(builder.icmp_signed(test, one, other), one, other)

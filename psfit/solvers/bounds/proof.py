@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
 from psfit.kernels.arrays import Floats
+from psfit.kernels.lazy import cached_property
 from psfit.problems.factor import LARGEST_FACTOR
 from psfit.problems.problem import Problem
 from psfit.problems.sparsity import Sparsity

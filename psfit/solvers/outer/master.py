@@ -6,12 +6,12 @@ for each term of the objective. Inside, the objective is in units of `scale` and
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.lazy import cached_property
 from psfit.problems.sparsity import Sparsity
 from psfit.solvers.bounds.dual import Minorant
 from psfit.solvers.outer.mip import Mip, Monitor, Outcome

@@ -35,7 +35,7 @@ EFFORTS = {
         5, 4, 1, width=1e6, slight=5e-3, least=1e5, again=0.2, rugged=5e5, most=0, proof=0
     ),
     "normal": Effort(
-        16, 12, 3, width=5e6, slight=5e-4, least=7e5, again=0.7, rugged=2e7, most=5e8, proof=3e6
+        16, 12, 5, width=5e6, slight=5e-4, least=7e5, again=0.7, rugged=2e7, most=5e8, proof=3e6
     ),
     "high": Effort(
         60, 40, 16, width=3e8, slight=0, least=5e8, again=30, rugged=2e9, most=1e10, proof=2e8
@@ -54,6 +54,9 @@ MODELS_PER_DESCENT = 4
 PROMISE = 0.25
 #: For long restarts it grows until a descent takes this share of their budget.
 DESCENT_SHARE = 0.02
+#: Unless the gradient calls for them, it copies all of an X of up to this many entries, and of a
+#: larger one half as many or this share.
+SMALL_X, COPIED_SHARE = 1 << 20, 1 / 40
 #: Entries of X up to which one Hessian row alone is cheap, and entries of rows that are cached.
 CHEAP_ROW, CACHED_ENTRIES = 1 << 20, 1 << 21
 #: The ADMM iterates on at most this many groups for each one in the model.
@@ -93,7 +96,8 @@ SLICE, GRACE = 5e6, 0.05
 # The refit.
 #: Pairs of steps and gradient changes that correct a Hessian that is old or only block diagonal.
 MEMORY = 10
-MOST_STEPS = 500
+#: Newton steps; softmax may take three times as many.
+MOST_STEPS = 200
 #: Softmax refits converge only linearly, so the search takes objectives this close as equal.
 SOFTMAX_TIE = 1e-6
 #: Beyond this many entries, outputs share one Hessian.

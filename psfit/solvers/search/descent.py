@@ -71,6 +71,8 @@ def _step(s: State) -> bool:
         if useless or place > s.k:
             leave(s, cheapest)
             return True
+    if s.value - s.least <= bar and s.exact:
+        return False
     j, gain, free = 0, 0.0, s.n_members - s.n_forced
     if place < s.k:
         score(s, place)
@@ -187,7 +189,11 @@ def descend(s: State, afresh: bool) -> None:
                     leave(s, place)
                     on_model = True
                     break
-        stride = 100 * s.k if s.exact or on_model else larger(s.stride, larger(s.n_barred, excess))
+        stride = (
+            100 * (s.k + s.n_members)
+            if s.exact or on_model
+            else larger(s.stride, larger(s.n_barred, excess))
+        )
         while moves < stride and (stride > 1 or s.n_barred or excess > 0):
             late = (s.stop == RETURN and moves > 0) or s.spent > s.limit
             if (late and s.n_members <= s.k) or not _step(s):

@@ -39,7 +39,7 @@ def polished(working: WorkingSet, row: int) -> Fit:
     """`polish` for a fit of a working set."""
     sums, state = working.sums, working.state
     fit = _refitted(working, row, _POLISHED, np.inf)
-    if state.dependent and not (state.bounded or state.stop):
+    if state.dependent and fit.converged and not (state.bounded or state.stop):
         # A redundant column keeps the coefficient that it began with.
         working.put(row, fit.ids, sums.null.point)
         lean = _refitted(working, row, _POLISHED, np.inf)

@@ -10,6 +10,7 @@ from psfit.kernels.records import (
     Matrix,
     Vector,
     compiled,
+    flat,
     larger,
     running_max,
     smaller,
@@ -37,7 +38,7 @@ def drop_cost(s: State, group: int) -> float:
 def take_out(s: State, group: int) -> tuple[float, int]:
     """Fill `without` as if a member, if not -1, had left. Gives the cost, and the rows' number."""
     m, q, without, pivots = s.m, s.q, s.without, s.without[s.q]
-    assign(without[0], 1.0, s.tableau[0], q * m)
+    assign(flat(without), 1.0, flat(s.tableau), q * m)
     assign(pivots, 1.0, s.pivots, m)
     cost, count = 0.0, 0
     for j in range(s.starts[larger(group, 0)], s.starts[group + 1]):

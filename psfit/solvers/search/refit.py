@@ -139,8 +139,12 @@ def _direction(s: State, value: float, fresh: bool) -> float:
                 changed, free[i] = True, 0.0
         if not damping:
             s.doubtful = left > NOISE * abs(s.null_value)
-            if not s.quadratic and left > 1e-12 * abs(value):  # it is flat, but still descends
+            # Is it flat in a direction that still descends?
+            far = left * (1 + dot(x, x, size)) > 1e-22 * value * value and not s.self_concordant
+            if far or (left > 1e-12 * abs(value) and not s.quadratic):
                 damping, changed = np.sqrt(left / (1 + dot(x, x, size))) / 3, True
+                if not damping > 0:  # it has run off to infinity
+                    return np.inf
         if not changed:
             break
     for i in range(size * s.bounded):
@@ -190,19 +194,19 @@ def _minimise(s: State, accuracy: float, cutoff: float) -> float:
         value = _evaluate(s, True)
     _accept(s, False)
     previous, age, stalls, s.settled = np.inf, 0, 0, 0
-    for _ in range(MOST_STEPS):
+    for _ in range(MOST_STEPS * (1 + 2 * s.softmax)):
         decrement, rounding = _direction(s, value, age == 0), 1e-14 * abs(value)
         stalls += previous <= decrement <= rounding
-        if (
-            decrement <= accuracy * (abs(value) + 1e-6 * abs(s.null_value))
-            or stalls > 3 * s.softmax
+        if decrement <= accuracy * (abs(value) + 1e-6 * abs(s.null_value)) or stalls > 3 * (
+            s.n_pairs > 0
         ):
             _move(s, 1.0)
             s.settled = 1
             return value - decrement / 2
         near = decrement < 0.05 * abs(value) or (decrement < 0.2 * previous and previous < np.inf)
         if not decrement < np.inf or (near and value - 2 * decrement > cutoff):
-            break
+            _move(s, 0.0)
+            return value
         # A Hessian is renewed once the gradients since the last have cost a third as much.
         renew = 3 * (age + 1) * _gradient_work(s) >= _hessian_work(s) or not s.self_concordant
         renew = renew and not s.quadratic and s.request.n_hessians > 0
@@ -217,10 +221,16 @@ def _minimise(s: State, accuracy: float, cutoff: float) -> float:
                 break
             length, trial = length / 3, np.inf
         if trial == np.inf:
-            s.settled = decrement <= 1e4 * rounding
+            previous = decrement
             break
         _accept(s, s.softmax > 0 or not renew or s.request.n_hessians < s.q)
         value, previous, age = trial, decrement, 0 if renew else age + 1
+    # Rounding, or a direction that is all but flat, has stopped it. The gradient may still be small.
+    steepness, enough = 0.0, TIE * abs(value) + 1e-14 * abs(s.null_value)
+    for i in range(size):
+        slope = s.vectors[SLOPE, i] * s.vectors[FREE, i]
+        steepness += slope * slope / larger(_curvature(s, i // point.size, i % point.size), 1e-300)
+    s.settled, s.doubtful = steepness <= enough, s.doubtful or not previous <= enough
     _move(s, 0.0)
     return value
 
@@ -264,12 +274,13 @@ def refit(s: State, fit: int, accuracy: float, cutoff: float) -> None:
     hope = 0.0 if s.self_concordant else 0.02 * abs(cutoff)
     value = _minimise(s, accuracy, np.inf if s.smoothing else cutoff + hope)
     fill(s.theta[fit], 0.0, s.q * s.m)
-    for i in range(n * s.bounded):  # a group that bounds hold at zero gives up its place
-        s.chosen[fit, s.group_of[point.places[i]]] = s.group_of[point.places[i]] < s.n_forced
     for i in range(s.q * n):
         s.theta[fit, i // n * s.m + point.places[i % n]] = point.theta[i]
-        if point.theta[i]:
-            s.chosen[fit, s.group_of[point.places[i % n]]] = 1.0
     if s.smoothing:
         value = _without_smoothing(s, value, cutoff)
+    for i in range(n * s.bounded):  # a group that bounds hold at zero gives up its place
+        s.chosen[fit, s.group_of[point.places[i]]] = s.group_of[point.places[i]] < s.n_forced
+    for i in range(s.q * n * s.bounded):
+        if point.theta[i]:
+            s.chosen[fit, s.group_of[point.places[i % n]]] = 1.0
     s.values[fit], s.converged[fit] = larger(value, s.least), s.settled

@@ -200,7 +200,7 @@ class Search:
                 return
             most = (len(some) + 1) // 2 * self._all.k + c.SPARE_GROUPS
             free = min(
-                self._affordable(self._step, len(inside)), len(inside) + c.SPARE_GROUPS * wanted
+                self._affordable(self._step, len(inside)), len(inside) + c.SPARE_GROUPS + 4 * wanted
             )
             self._grow(max(len(inside) + min(2 * wanted, most), free))
             before = self.working.state.values.copy()
@@ -240,6 +240,9 @@ class Search:
         if problem.quadratic:  # if rows are dear, it gets the whole Gram matrix
             whole = np.sqrt((now * widths) ** 2 + 2 * work / prices.per_entry)
             columns = min(columns, max(whole, c.CHEAP_ROW / prices.height))
+        entries = prices.height * len(self._all.columns)
+        if not now and entries > c.SMALL_X and self._driver.control.effort != "high":
+            columns = min(columns, max(c.SMALL_X / 2, c.COPIED_SHARE * entries) / prices.height)
         return int(columns / widths)
 
     def _with_best(self, ids: Indices, size: int) -> Indices:
@@ -274,7 +277,10 @@ def refine(
     search = Search(sums, [sparsity.k], ids, restricted=False)
     search.working.put(SIZES, ids, fit.point)
     search.descend()
-    search.perturb() if perturb else search.verify()
+    if perturb:
+        search.perturb()
+    else:
+        search.verify()
     return report(
         sums, search.polished(), method + " + swaps" + " + perturbation" * perturb, exhausted
     )

@@ -12,7 +12,7 @@ column and the same sweep drops it again (Goodnight, 1979), at a cost of ``(|S| 
 import numpy as np
 
 from psfit.kernels.arrays import DEPENDENT
-from psfit.kernels.records import Vector, compiled, larger, tail, vectorised
+from psfit.kernels.records import Vector, compiled, flat, larger, tail, vectorised
 from psfit.kernels.request import EXPANSION, ROWS, Coefficients, add, assign, fill
 from psfit.solvers.search.state import CURRENT, State, ask, key_of, spend
 
@@ -169,8 +169,8 @@ def _clear(s: State) -> None:
     for j in range(s.m):
         s.pivots[j], s.row_of[j] = _diagonal(s, j), -1
         s.floor[j] = DEPENDENT * s.pivots[j]
-    assign(s.blocks[0], 1.0, s.request.blocks[0], s.grouped * s.m * s.request.widest)
-    assign(s.tableau[0], -1.0, s.gradient[0], s.q * s.m)
+    assign(flat(s.blocks), 1.0, flat(s.request.blocks), s.grouped * s.m * s.request.widest)
+    assign(flat(s.tableau), -1.0, flat(s.gradient), s.q * s.m)
     s.size = s.n_members = s.key = s.n_sweeps = 0
     s.value = s.null_value
     spend(s, 3.0 * s.m)
@@ -187,7 +187,7 @@ def sweep_to(s: State, afresh: bool) -> None:
             _forget_rows(s)
         per_column = s.per_column + s.per_diagonal + (s.q + request.widest) * s.per_entry
         ask(s, EXPANSION, 0.0 if s.quadratic else s.per_evaluation + m * per_column)
-        assign(s.gradient[0], 1.0, request.gradient, s.q * m)
+        assign(flat(s.gradient), 1.0, request.gradient, s.q * m)
         s.centre = key
     if afresh or not s.exact or s.n_sweeps > 10 * s.size + 50:
         _clear(s)

@@ -34,6 +34,7 @@ class DifferenceSums:
             sparsity=sparsity,
             ridge=np.zeros(size),
             quadratic=False,
+            self_concordant=False,
             least_objective=-np.inf,
             null_theta=np.zeros(0),
             null_objective=float(total[0]),
