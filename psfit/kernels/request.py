@@ -7,10 +7,12 @@ from psfit.kernels.records import Integers, Matrix, Record, Vector, vectorised
 GRADIENT = 0
 #: those, and each output's `hessian`;
 NEWTON = 1
-#: at `centre`, the `gradient` on all columns and each group's diagonal block of the Hessian;
-EXPANSION = 2
+#: at `point`, the `gradient` on all columns;
+WHOLE_GRADIENT = 2
+#: at `centre`, that gradient and each group's diagonal block of the Hessian;
+EXPANSION = 3
 #: at `centre`, the Hessian's `rows` for the columns `wanted`.
-ROWS = 3
+ROWS = 4
 
 
 class Coefficients(Record):

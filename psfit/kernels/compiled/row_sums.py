@@ -15,8 +15,9 @@ from psfit.kernels.records import (
 )
 from psfit.kernels.request import (
     EXPANSION,
-    GRADIENT,
+    NEWTON,
     ROWS,
+    WHOLE_GRADIENT,
     Coefficients,
     Request,
     add,
@@ -197,10 +198,10 @@ def answer(rows: Rows) -> int:
     kind, m, q = request.kind, request.m, request.q
     model = request.point if kind < EXPANSION else request.centre
     size, places = model.size, model.places
-    columns, width = (places, size) if kind < EXPANSION else (rows.every, m)
-    n_hessians = request.n_hessians if GRADIENT < kind < EXPANSION else 0
+    columns, width = (places, size) if kind < WHOLE_GRADIENT else (rows.every, m)
+    n_hessians = request.n_hessians if kind == NEWTON else 0
     if rows.smoothing:
-        chunk.width = request.smoothing if kind < EXPANSION else rows.smoothing
+        chunk.width = request.smoothing if kind < WHOLE_GRADIENT else rows.smoothing
     if kind == ROWS:
         fill(request.rows[request.n_rows], 0.0, request.n_wanted * m)
     else:

@@ -10,15 +10,17 @@ from psfit.kernels.request import add, dot
 def factorise(matrix: Vector, n: int, floor: Vector) -> int:
     """In place, on the lower triangle; gives how many pivots were at most their `floor`.
 
-    The diagonal ends as its reciprocal, which is zero for those.
+    The diagonal ends as its reciprocal, which is zero for those. A negative floor marks a row
+    and column that are zero off the diagonal.
     """
     skipped = 0
     for i in range(n):
         row = tail(matrix, i * n)
-        for j in range(i):
-            row[j] = (row[j] - dot(row, tail(matrix, j * n), j)) * matrix[j * n + j]
+        for j in range(i * (floor[i] >= 0)):
+            if floor[j] >= 0:
+                row[j] = (row[j] - dot(row, tail(matrix, j * n), j)) * matrix[j * n + j]
         pivot = row[i] - dot(row, row, i)
-        row[i] = 1 / np.sqrt(pivot) if pivot > floor[i] else 0.0
+        row[i] = 1 / np.sqrt(pivot) if pivot > abs(floor[i]) else 0.0
         skipped += row[i] == 0
     return skipped
 

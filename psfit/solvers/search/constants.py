@@ -18,8 +18,10 @@ class Effort:
     agreements: int
     #: The work for one descent on a wider working set.
     width: float
-    #: The working set stops growing once that lowers the objective by less than this share.
+    #: A gain of less than this share of the objective is not worth another pass over X.
     slight: float
+    #: The work after which a descent gives up its tries, or stops at a slight gain.
+    persistence: float
     #: The work for restarts: in any case; as a multiple of the first descent's, unless the answer
     #: stands out; where much is at stake; and where the local optima prove to lie far apart.
     least: float
@@ -32,13 +34,43 @@ class Effort:
 
 EFFORTS = {
     "low": Effort(
-        5, 4, 1, width=1e6, slight=5e-3, least=1e5, again=0.2, rugged=5e5, most=0, proof=0
+        5,
+        4,
+        1,
+        width=1e6,
+        slight=5e-3,
+        persistence=1e7,
+        least=1e5,
+        again=0.2,
+        rugged=5e5,
+        most=0,
+        proof=0,
     ),
     "normal": Effort(
-        16, 12, 5, width=5e6, slight=5e-4, least=7e5, again=0.7, rugged=2e7, most=5e8, proof=3e6
+        16,
+        12,
+        5,
+        width=5e6,
+        slight=5e-4,
+        persistence=5e7,
+        least=7e5,
+        again=0.7,
+        rugged=2e7,
+        most=5e8,
+        proof=3e6,
     ),
     "high": Effort(
-        60, 40, 16, width=3e8, slight=0, least=5e8, again=30, rugged=2e9, most=1e10, proof=2e8
+        60,
+        40,
+        16,
+        width=3e8,
+        slight=0,
+        persistence=5e9,
+        least=5e8,
+        again=30,
+        rugged=2e9,
+        most=1e10,
+        proof=2e8,
     ),
 }
 
@@ -52,6 +84,8 @@ MODELS_PER_DESCENT = 4
 #: An outside group joins if its gradient promises this share of the least drop cost. The
 #: gradient understates the gain of a column that is like a member.
 PROMISE = 0.25
+#: It must also promise this share of what the best one does.
+RUNNER_UP = 0.1
 #: For long restarts it grows until a descent takes this share of their budget.
 DESCENT_SHARE = 0.02
 #: Unless the gradient calls for them, it copies all of an X of up to this many entries, and of a
@@ -73,6 +107,10 @@ QUICK_TRIES = 2
 TRUSTED = 0.6
 #: A row of the Hessian comes with those of this many other good candidates, at little more cost.
 SPARE_ROWS = 2
+#: A Hessian serves until the objective has moved by this share.
+STALE = 0.03
+#: Columns that enter the tableau together. Their rows stay in the second-level cache.
+PANEL = 16
 #: A perturbation drops at most half of the support, and at most this many groups.
 MOST_DROPPED = 16
 #: The chance of passing over the best group while growing back.

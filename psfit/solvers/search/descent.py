@@ -42,7 +42,7 @@ def cheapest_member(s: State) -> int:
     """The place of the member that costs least to drop; `n_members` if all are forced."""
     best, least, slack = s.n_members, np.inf, tolerance(s, s.value) / 4
     for place in range(s.n_forced, s.n_members):
-        cost = drop_cost(s, s.members[place]) + s.surcharges[s.members[place]]
+        cost = drop_cost(s, s.members[place])
         if cost < least - slack:
             best, least = place, cost
     return best
@@ -131,19 +131,19 @@ def _try_single_moves(s: State) -> bool:
         first, last = last, last + 1
     elif s.stop:
         return False
-    for place in range(first, last):
+    for place in range(first, s.n_members + 1):
         score(s, place)
-    tries = 0
+    tries, end, addition = 0, s.spent + s.persistence, s.tops[s.n_members]
     for _ in range(s.tries + last - first):
         place, best, slack = -1, -np.inf, tolerance(s, s.value) / 4
         for other in range(first, last):
             top, cost = s.tops[other], s.costs[other]
-            # In an exponential tail an addition gains twice what the model says, and a drop that
-            # is large beside the objective leaves the region where the model holds.
-            error = smaller(1.0, 0.5 + 2 * cost / abs(s.value)) if s.self_concordant else 1.0
-            if top > larger(cost * (1 - error), slack) and top - cost > best + slack:
+            # In an exponential tail an addition gains a multiple of what the model says, and a drop
+            # that is large beside the objective leaves the region where the model holds.
+            error = 2 * addition + 2 * cost * cost / abs(s.value) if s.self_concordant else np.inf
+            if top > larger(cost - error, slack) and top - cost > best + slack:
                 place, best = other, top - cost
-        if place < 0 or s.stop == RETURN or tries == s.tries:
+        if place < 0 or s.stop == RETURN or tries == s.tries or s.spent > end:
             break
         group = s.members[place] if place < s.n_members else -1
         j, predicted = _take_best(s, place)
@@ -181,7 +181,9 @@ def descend(s: State, afresh: bool) -> None:
     if not s.exact and s.values[CURRENT] == np.inf:
         refit(s, CURRENT, s.tie / 10, np.inf)
     while s.exact or s.n_barred or _recall(s, ~key_of(s, CURRENT)) == -np.inf:
+        began = s.spent
         sweep_to(s, afresh)
+        afresh = afresh and s.exact > 0
         moves, start, excess, on_model = 0, s.value, s.n_members - s.k, False
         for i in range(s.n_barred):
             for place in range(s.n_members):
@@ -222,6 +224,13 @@ def descend(s: State, afresh: bool) -> None:
                 return
         elif (
             start - s.least <= tolerance(s, start) or s.spent > s.limit or not _try_single_moves(s)
+        ):
+            break
+        # Where steps are dear, a long tail of slight gains is left out.
+        if (
+            s.spent > began + s.persistence
+            and 0 < start - s.values[CURRENT] < s.slight * abs(start)
+            and not s.exact
         ):
             break
     if s.spent <= s.limit:

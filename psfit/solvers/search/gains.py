@@ -26,7 +26,7 @@ from psfit.solvers.search.tableau import rescale
 @compiled
 def drop_cost(s: State, group: int) -> float:
     """Exact for a lone column. For a group it only says which are cheap; see `take_out`."""
-    cost = 0.0
+    cost = s.held[group] + s.surcharges[group]
     for j in range(s.starts[group], s.starts[group + 1]):
         if s.row_of[j] >= 0:
             for a in range(s.q):
@@ -130,11 +130,11 @@ def score(s: State, place: int) -> None:
     out, group = s.gains[place], s.members[place] if place < s.n_members else -1
     if not s.grouped:
         row = s.row_of[group] if group >= 0 else -1
-        s.costs[place] = drop_cost(s, group) + s.surcharges[group] if group >= 0 else 0.0
+        s.costs[place] = drop_cost(s, group) if group >= 0 else 0.0
         s.tops[place] = _column_gains(s, s.tableau, s.pivots, row, out)
         return
     cost, count = take_out(s, group)
-    s.costs[place] = cost + s.surcharges[group] if group >= 0 else 0.0
+    s.costs[place] = cost + s.held[group] + s.surcharges[group] if group >= 0 else 0.0
     _column_gains(s, s.without, s.without[s.q], -1, out)
     for other in range(s.n_groups):
         first, size = s.starts[other], s.starts[other + 1] - s.starts[other]

@@ -31,10 +31,12 @@ def _gradient_work(s: State) -> float:
 
 
 @compiled
-def _evaluate(s: State, with_hessian: bool) -> float:
-    """The objective at the request's point. Its gradient there gets the ridge's too."""
+def _evaluate(s: State, with_hessian: bool, known: bool) -> float:
+    """The objective at the request's point. Its gradient there gets the ridge's too.
+
+    A `known` Hessian comes from the quadratic model.
+    """
     request, point, n = s.request, s.request.point, s.request.point.size
-    known = s.quadratic and s.capacity > 0
     for i in range(n * (with_hessian and known)):
         row = hessian_row(s, point.places[i])
         for j in range(i + 1):
@@ -70,9 +72,12 @@ def _factorise(s: State, damping: float) -> None:
             for j in range(i):
                 factor[i * n + j] = hessian[i * n + j] * free[i] * free[j]
             entry = _curvature(s, a, i) * (1 + 100 * DEPENDENT * s.bounded) + damping
-            factor[i * n + i], floor[i] = entry, larger(DEPENDENT * entry, 1e-200)
+            factor[i * n + i], floor[i] = (
+                entry,
+                larger(DEPENDENT * entry, 1e-200) * (2 * free[i] - 1),
+            )
         s.dependent += factorise(factor, n, floor)
-        spend(s, n * n * (n / 20 + 3) * s.bounded)
+        spend(s, n * (dot(free, free, n) ** 2 / 15 + 3 * n) * s.bounded)
 
 
 @compiled
@@ -186,12 +191,14 @@ def _minimise(s: State, accuracy: float, cutoff: float) -> float:
     It gives up once it is unlikely to get below `cutoff`.
     """
     point, size = s.request.point, s.q * s.request.point.size
-    value = _evaluate(s, True)
+    dear = _hessian_work(s) > 3 * _gradient_work(s) + s.m * s.per_column and s.self_concordant
+    known = s.has_hessian > 0 and s.request.n_hessians == 1 and (s.quadratic > 0 or dear > 0)
+    value = _evaluate(s, True, known)
     if not value <= s.null_value:
         fill(point.theta, 0.0, size)
         for a in range(s.q * s.lead):
             point.theta[a * point.size] = s.null_intercepts[a]
-        value = _evaluate(s, True)
+        value = _evaluate(s, True, known)
     _accept(s, False)
     previous, age, stalls, s.settled = np.inf, 0, 0, 0
     for _ in range(MOST_STEPS * (1 + 2 * s.softmax)):
@@ -204,6 +211,7 @@ def _minimise(s: State, accuracy: float, cutoff: float) -> float:
             s.settled = 1
             return value - decrement / 2
         near = decrement < 0.05 * abs(value) or (decrement < 0.2 * previous and previous < np.inf)
+        near = near and (s.quadratic > 0 or not known or previous < np.inf)
         if not decrement < np.inf or (near and value - 2 * decrement > cutoff):
             _move(s, 0.0)
             return value
@@ -216,7 +224,7 @@ def _minimise(s: State, accuracy: float, cutoff: float) -> float:
         length, trial, shortest = 1.0 if s.quadratic else length, np.inf, 1e-19 * length
         while length > shortest and (s.stop < RETURN or previous == np.inf):
             _move(s, length)
-            trial = _evaluate(s, renew)
+            trial = _evaluate(s, renew, False)
             if trial <= value - 1e-4 * length * decrement + rounding:
                 break
             length, trial = length / 3, np.inf

@@ -95,7 +95,11 @@ def _improve(s: State, source: int, target: int) -> None:
     if gained or source == target:
         copy_fit(s, target, BEST)
         place = cheapest_member(s)
-        s.drop_costs[target] = drop_cost(s, s.members[place]) if place < s.n_members else np.inf
+        s.drop_costs[target] = (
+            drop_cost(s, s.members[place]) - s.surcharges[s.members[place]]
+            if place < s.n_members
+            else np.inf
+        )
         score(s, s.n_members)
         s.add_gains[target] = s.tops[s.n_members]
     if gained:

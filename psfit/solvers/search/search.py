@@ -83,7 +83,7 @@ class Search:
             self._affordable(self._step, 0),
         )
         ids, self._scores = self._all.ids, np.zeros(len(self._all))
-        if restricted and 3 * size < len(ids):
+        if restricted and max(1.25 * size, self._affordable(3 * self._step, 0)) < len(ids):
             self._scores = promises(sums.problem, sums.problem.null_gradient)
             ids = self._with_best(start, size)
         self.working = self._working_set(ids)
@@ -157,11 +157,17 @@ class Search:
         effort, row, k = self._effort, self._rows[index], self._ks[index]
         brief, rugged = effort.least * min(max(share, c.LEAST_SHARE), 1.0), 0.0
         if not self.stands_out(index):
-            brief += effort.again * self._descent_work * share / len(self._ks) ** 0.5
+            again = min(effort.again * self._descent_work, 2 * effort.persistence)
+            brief += again * share / len(self._ks) ** 0.5
             # One more group's gain is about what separates local optima, and so what is at stake.
             stake = self._add_gains[row] / (abs(self.working.state.values[row]) + 1e-300)
             rugged = effort.rugged * min(stake / c.HIGH_STAKE, 1.0) ** 2 * min(share, 1.0)
         most = effort.most * min(share, 1.0) * min(k / c.HARD_SIZE, 1.0) ** 3
+        # A restart begins with a tableau of its own.
+        state, prices = self.working.state, self.sums.work
+        size = self._all.widest_support
+        if brief + rugged < state.m * size * (size / 4 + (not state.quadratic) * prices.per_entry):
+            brief = rugged = 0.0
         return Restarts(row, next(self._seeds), effort, brief, brief + rugged, most)
 
     def _mark(self, rows: list[int]) -> None:
@@ -189,20 +195,24 @@ class Search:
                 self.working.sparsity.ids,
                 rows[:: -((len(rows) - 1) // c.SIZES_PER_PASS + 1)],
             )
-            fits, wanted = [self.working.fit(row) for row in some], 0
+            fits, promising = (
+                [self.working.fit(row) for row in some],
+                np.zeros(len(self._all), dtype=bool),
+            )
             self._scores = np.zeros(len(self._all))
             for row, fit, gradient in zip(some, fits, sums.gradients(fits), strict=True):
                 scores = promises(sums.problem, gradient)
                 scores[inside] = 0.0
-                wanted += int((scores > self._bar(row, fit)).sum())
+                promising |= scores > max(self._bar(row, fit), c.RUNNER_UP * scores.max())
                 np.maximum(self._scores, scores / (scores.max() or 1.0), out=self._scores)
-            if not wanted:
+            self._scores += promising
+            if not (wanted := int(promising.sum())):
                 return
             most = (len(some) + 1) // 2 * self._all.k + c.SPARE_GROUPS
             free = min(
                 self._affordable(self._step, len(inside)), len(inside) + c.SPARE_GROUPS + 4 * wanted
             )
-            self._grow(max(len(inside) + min(2 * wanted, most), free))
+            self._grow(max(len(inside) + min(wanted + c.SPARE_GROUPS // 2, most), free))
             before = self.working.state.values.copy()
             rows, values = self._descend(self._rows, c.QUICK_TRIES), self.working.state.values
             rows = [
@@ -256,7 +266,7 @@ class Search:
         return working
 
     def _grow(self, size: int) -> None:
-        earlier = self.working
+        (earlier := self.working).release()
         self.working = self._working_set(self._with_best(earlier.sparsity.ids, size))
         self.working.take_fits(earlier)
         self.working.form_gram(earlier)

@@ -65,6 +65,8 @@ class State(Record):
     target: int
     tries: int
     patience: int
+    slight: float
+    persistence: float
     both_ways: int
     seed: int
     #: A refit's relative accuracy, and the objective above which it may give up.
@@ -103,9 +105,11 @@ class State(Record):
     values: Vector
     converged: Vector
 
-    # The quadratic model: the loss's gradient (q, m) at the fit whose key is `centre`, and where
-    # in the request each column's Hessian row is cached.
-    centre: int
+    # The quadratic model: the objective where its Hessian was taken; the loss's gradient (q, m)
+    # and the key of the fit that it is for; and where the request has each column's Hessian row.
+    has_hessian: int
+    hessian_value: float
+    gradient_key: int
     gradient: Matrix
     cached: Integers
     capacity: int
@@ -123,6 +127,10 @@ class State(Record):
     key: int
     value: float
     n_sweeps: int
+    #: Scratch for columns that enter together. Their numbers follow the others' in `column_at`.
+    n_pending: int
+    entering: Integers
+    factors_of_rows: Matrix
 
     # Moves: for each member, the gain of each column in its place, the best, and its drop cost.
     gains: Matrix
@@ -133,6 +141,8 @@ class State(Record):
     square: Vector
     #: By group: how far refits have shown the model's drop cost to be too low.
     surcharges: Vector
+    #: And what bounds add to it.
+    held: Vector
     stride: int
     barred: Integers
     n_barred: int

@@ -12,8 +12,9 @@ column and the same sweep drops it again (Goodnight, 1979), at a cost of ``(|S| 
 import numpy as np
 
 from psfit.kernels.arrays import DEPENDENT
-from psfit.kernels.records import Vector, compiled, flat, larger, tail, vectorised
-from psfit.kernels.request import EXPANSION, ROWS, Coefficients, add, assign, fill
+from psfit.kernels.records import Vector, compiled, flat, larger, smaller, tail, vectorised
+from psfit.kernels.request import EXPANSION, ROWS, WHOLE_GRADIENT, Coefficients, add, assign, fill
+from psfit.solvers.search.constants import PANEL, STALE
 from psfit.solvers.search.state import CURRENT, State, ask, key_of, spend
 
 
@@ -87,12 +88,31 @@ def rescale(row: Vector, factor: float, pivots: Vector, weight: float, m: int) -
         row[i] = factor * entry
 
 
+@vectorised
+def _subtract_rows(s: State, out: Vector, factors: Vector, first: int, last: int) -> None:
+    """Take `factors` times the tableau's rows from `first` to `last` off `out`, four at a time."""
+    rows, m, whole = s.tableau, s.m, last - (last - first) % 4
+    for row in range(first, whole, 4):
+        x0, x1, x2, x3, f = (
+            rows[row],
+            rows[row + 1],
+            rows[row + 2],
+            rows[row + 3],
+            tail(factors, row - first),
+        )
+        f0, f1, f2, f3 = f[0], f[1], f[2], f[3]
+        for i in range(m):
+            out[i] -= f0 * x0[i] + f1 * x1[i] + f2 * x2[i] + f3 * x3[i]
+    for row in range(whole, last):
+        add(out, -factors[row - first], rows[row], m)
+
+
 @compiled
-def _sweep(s: State, j: int, row: int, sign: float) -> None:
-    """On column j, whose row is `row`; `sign` is 1 to add it and -1 to drop it."""
-    m, v, pivots = s.m, s.tableau[row], s.pivots
+def _sweep(s: State, row: int, sign: float, first: int, last: int) -> None:
+    """On the column of `row`, in the rows from `first` to `last`. `sign` is -1 to drop it."""
+    m, v, j = s.m, s.tableau[row], s.column_at[row]
     inverse = 1 / v[j]
-    for i in range(s.q + s.size):
+    for i in range(first, last):
         if i != row:
             other = s.tableau[i]
             factor = other[j] * inverse
@@ -102,47 +122,87 @@ def _sweep(s: State, j: int, row: int, sign: float) -> None:
             other[j] = sign * factor
     if s.grouped:
         for i in range(m):
-            first = s.starts[s.group_of[i]]
-            add(s.blocks[i], -v[i] * inverse, tail(v, first), i - first)
+            start = s.starts[s.group_of[i]]
+            add(s.blocks[i], -v[i] * inverse, tail(v, start), i - start)
         if sign < 0:
-            first = s.starts[s.group_of[j]]
-            assign(s.blocks[j], -inverse, tail(v, first), j - first)
+            start = s.starts[s.group_of[j]]
+            assign(s.blocks[j], -inverse, tail(v, start), j - start)
             for i in range(j + 1, s.starts[s.group_of[j] + 1]):
-                s.blocks[i, j - first] = -inverse * v[i]
-    rescale(v, inverse, pivots, -inverse, m)
-    pivots[j] = v[j] = -inverse
+                s.blocks[i, j - start] = -inverse * v[i]
+    rescale(v, inverse, s.pivots, -inverse, m)
+    s.pivots[j] = v[j] = -inverse
     s.n_sweeps += 1
-    spend(s, (s.q + s.size + 2 + s.grouped * (s.request.widest + 20)) * (0.25 * m + 10))
+    spend(s, (last - first + 2 + s.grouped * (s.request.widest / 2 + 20)) * (0.25 * m + 10))
 
 
 @compiled
-def _add_column(s: State, j: int) -> None:
-    if not s.pivots[j] > DEPENDENT * _diagonal(s, j):
+def _add_pending(s: State) -> None:
+    """Add the pending columns that are independent. Together they read the other rows only twice."""
+    base, factors, count, kept = s.q + s.size, s.factors_of_rows, s.n_pending, 0
+    if not count:
         return
-    row, gram = s.q + s.size, hessian_row(s, j)
-    v = s.tableau[row]
-    assign(v, 1.0, gram, s.m)
-    v[j] = _diagonal(s, j)
-    for i in range(s.q, row):
-        add(v, -gram[s.column_at[i]], s.tableau[i], s.m)
-    for i in range(s.q, row):
-        v[s.column_at[i]] = s.tableau[i, j]
-    s.pivots[j] = v[j]
-    if v[j] > DEPENDENT * _diagonal(s, j):
-        s.row_of[j], s.column_at[row], s.size = row, j, s.size + 1
-        _sweep(s, j, row, 1.0)
+    s.n_pending = 0
+    for row in range(base, base + count):
+        j, v = s.column_at[row], s.tableau[row]
+        assign(v, 1.0, hessian_row(s, j), s.m)
+        v[j] = _diagonal(s, j)
+        for i in range(s.q, base):
+            factors[row - base, i] = v[s.column_at[i]]
+    for first in range(s.q, base, PANEL):
+        for row in range(base, base + count):
+            own = tail(factors[row - base], first)
+            _subtract_rows(s, s.tableau[row], own, first, smaller(first + PANEL, base))
+    for row in range(base, base + count):
+        for i in range(s.q, base):
+            s.tableau[row, s.column_at[i]] = s.tableau[i, s.column_at[row]]
+    for row in range(base, base + count):
+        j = s.column_at[row]
+        s.pivots[j] = s.tableau[row, j]
+        if s.pivots[j] > DEPENDENT * _diagonal(s, j):
+            _sweep(s, row, 1.0, base, base + count)
+            if base + kept < row:
+                assign(s.tableau[base + kept], 1.0, s.tableau[row], s.m)
+            s.row_of[j], s.column_at[base + kept], kept = base + kept, j, kept + 1
+    own = factors[0]
+    for i in range(base):
+        other = s.tableau[i]
+        for t in range(kept):
+            own[t], other[s.column_at[base + t]] = other[s.column_at[base + t]], 0.0
+        _subtract_rows(s, other, own, base, base + kept)
+        for t in range(kept * (i < s.q)):
+            s.value -= own[t] * other[s.column_at[base + t]] / 2
+    s.size += kept
+    spend(s, base * (count + 1) * (0.15 * s.m + 10))
+
+
+@compiled
+def _queue(s: State, group: int) -> None:
+    """Make a group's columns pending, but for those that are in or depend on those that are."""
+    for j in range(s.starts[group], s.starts[group + 1]):
+        if s.row_of[j] < 0 and s.pivots[j] > DEPENDENT * _diagonal(s, j):
+            s.column_at[s.q + s.size + s.n_pending] = j
+            s.n_pending += 1
+            if s.n_pending == PANEL:
+                _add_pending(s)
+
+
+@compiled
+def _admit(s: State, group: int) -> None:
+    """Once its columns are added. A group without an independent one stays out unless forced."""
+    first, last, needed = s.starts[group], s.starts[group + 1], group < s.n_forced
+    for j in range(first, last):
+        needed = needed or s.row_of[j] >= 0
+    if needed:
+        fill(tail(s.floor, first), np.inf, last - first)
+        s.members[s.n_members], s.n_members = group, s.n_members + 1
+        s.key ^= s.keys[group]
 
 
 @compiled
 def enter(s: State, group: int) -> None:
-    """Add a group's independent columns. If it has none, it stays out unless it is forced."""
-    before, first, last = s.size, s.starts[group], s.starts[group + 1]
-    for j in range(first, last):
-        _add_column(s, j)
-    if s.size > before or group < s.n_forced:
-        fill(tail(s.floor, first), np.inf, last - first)
-        s.members[s.n_members], s.n_members = group, s.n_members + 1
-        s.key ^= s.keys[group]
+    _queue(s, group)
+    _add_pending(s)
+    _admit(s, group)
 
 
 @compiled
@@ -154,14 +214,14 @@ def leave(s: State, place: int) -> None:
         row, last = s.row_of[j], s.q + s.size - 1
         s.floor[j] = DEPENDENT * _diagonal(s, j)
         if row >= 0:
-            _sweep(s, j, row, -1.0)
+            _sweep(s, row, -1.0, 0, last + 1)
             assign(s.tableau[row], 1.0, s.tableau[last], s.m)
             s.column_at[row], s.row_of[s.column_at[last]] = s.column_at[last], row
             s.row_of[j], s.size = -1, s.size - 1
-    for i in range(s.n_members * s.grouped):  # another member may have shared a column with it
-        for j in range(s.starts[s.members[i]], s.starts[s.members[i] + 1]):
-            if s.row_of[j] < 0:
-                _add_column(s, j)
+    if s.grouped:  # another member may have shared a column with it
+        for i in range(s.n_members):
+            _queue(s, s.members[i])
+        _add_pending(s)
 
 
 @compiled
@@ -171,50 +231,78 @@ def _clear(s: State) -> None:
         s.floor[j] = DEPENDENT * s.pivots[j]
     assign(flat(s.blocks), 1.0, flat(s.request.blocks), s.grouped * s.m * s.request.widest)
     assign(flat(s.tableau), -1.0, flat(s.gradient), s.q * s.m)
-    s.size = s.n_members = s.key = s.n_sweeps = 0
+    s.size = s.n_pending = s.n_members = s.key = s.n_sweeps = 0
     s.value = s.null_value
     spend(s, 3.0 * s.m)
 
 
 @compiled
+def _expand(s: State) -> None:
+    """Take the Hessian at the current fit, or the one of a quadratic loss."""
+    request = s.request
+    if not s.quadratic:
+        gather(s, CURRENT, request.centre)
+        _forget_rows(s)
+    per_column = s.per_column + s.per_diagonal + (s.q + request.widest) * s.per_entry
+    ask(s, EXPANSION, 0.0 if s.quadratic else s.per_evaluation + s.m * per_column)
+    assign(flat(s.gradient), 1.0, request.gradient, s.q * s.m)
+    s.has_hessian, s.hessian_value, s.gradient_key = 1, s.values[CURRENT], key_of(s, CURRENT)
+
+
+@compiled
+def _take_gradient(s: State) -> None:
+    """Fill the tableau's first rows from the current fit, the minimum on its support.
+
+    Bounds balance any gradient that is left there, and dropping a group costs its work too.
+    """
+    request, m = s.request, s.m
+    gather(s, CURRENT, request.point)
+    if not s.quadratic and s.gradient_key != key_of(s, CURRENT):
+        ask(s, WHOLE_GRADIENT, s.per_evaluation + m * (s.per_column + s.q * s.per_entry))
+        assign(flat(s.gradient), 1.0, request.gradient, s.q * m)
+        s.gradient_key = key_of(s, CURRENT)
+    fill(s.held, 0.0, s.n_groups * s.bounded)
+    for a in range(s.q):
+        row, theta = s.tableau[a], tail(s.theta[CURRENT], a * m)
+        assign(row, -1.0, s.gradient[a], m)
+        for i in range(request.point.size * s.quadratic):
+            add(row, -theta[request.point.places[i]], hessian_row(s, request.point.places[i]), m)
+        for i in range(s.q, s.q + s.size):
+            j = s.column_at[i]
+            if s.bounded:
+                s.held[s.group_of[j]] += abs((row[j] - s.ridge[j] * theta[j]) * theta[j])
+            row[j] = theta[j]
+    s.value = s.values[CURRENT]
+
+
+@compiled
 def sweep_to(s: State, afresh: bool) -> None:
     """Bring the model and the tableau to the current fit. Sweeping `afresh` clears rounding."""
-    request, chosen, m = s.request, s.chosen[CURRENT], s.m
-    key = 0 if s.quadratic else key_of(s, CURRENT)
-    if key != s.centre:
-        if not s.quadratic:
-            gather(s, CURRENT, request.centre)
-            _forget_rows(s)
-        per_column = s.per_column + s.per_diagonal + (s.q + request.widest) * s.per_entry
-        ask(s, EXPANSION, 0.0 if s.quadratic else s.per_evaluation + m * per_column)
-        assign(flat(s.gradient), 1.0, request.gradient, s.q * m)
-        s.centre = key
-    if afresh or not s.exact or s.n_sweeps > 10 * s.size + 50:
+    chosen, value = s.chosen[CURRENT], s.values[CURRENT]
+    stale = (
+        not s.quadratic and abs(value - s.hessian_value) > STALE * abs(value) * s.self_concordant
+    )
+    if stale or not s.has_hessian:
+        _expand(s)
+        afresh = True
+    if afresh or s.n_sweeps > 10 * s.size + 50:
         _clear(s)
     for place in range(s.n_members - 1, -1, -1):
         if not chosen[s.members[place]]:
             leave(s, place)
-    for group in range(s.n_groups):
-        if chosen[group]:
-            want(s, group)
-    fetch(s)
+    count, entering = 0, s.entering
     for group in range(s.n_groups):
         if chosen[group] and s.floor[s.starts[group]] < np.inf:
-            enter(s, group)
-    if s.exact:
-        return
-    # The fit is the minimum on its support, where bounds balance any gradient that is left.
-    s.value = s.values[CURRENT]
-    if s.quadratic:
-        gather(s, CURRENT, request.point)
-    for a in range(s.q):
-        row, theta, size = s.tableau[a], tail(s.theta[CURRENT], a * m), request.point.size
-        assign(row, -1.0, s.gradient[a], m)
-        for i in range(size * s.quadratic):
-            j = request.point.places[i]
-            add(row, -theta[j], hessian_row(s, j), m)
-        for i in range(s.q, s.q + s.size):
-            row[s.column_at[i]] = theta[s.column_at[i]]
+            entering[count], count = group, count + 1
+            want(s, group)
+    fetch(s)
+    for i in range(count):
+        _queue(s, entering[i])
+    _add_pending(s)
+    for i in range(count):
+        _admit(s, entering[i])
+    if not s.exact:
+        _take_gradient(s)
 
 
 @compiled

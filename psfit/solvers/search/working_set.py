@@ -7,16 +7,18 @@ import numpy as np
 from psfit.kernels import calling
 from psfit.kernels.arrays import TIE, Floats, Indices
 from psfit.kernels.records import Callback
-from psfit.kernels.request import EXPANSION, NEWTON, ROWS, Coefficients, Request
+from psfit.kernels.request import EXPANSION, NEWTON, ROWS, WHOLE_GRADIENT, Coefficients, Request
 from psfit.problems.factor import LARGEST_FACTOR
 from psfit.solvers.models import Models
 from psfit.solvers.search import restarts
 from psfit.solvers.search.constants import (
     CACHED_ENTRIES,
     CHEAP_ROW,
+    EFFORTS,
     GRACE,
     HESSIAN_ENTRIES,
     MEMORY,
+    PANEL,
     REMEMBERED,
     SLICE,
     SOFTMAX_TIE,
@@ -129,6 +131,7 @@ class WorkingSet:
         state, request, problem = self.state, self.state.request, self.sums.problem
         m, q, size, widest = state.m, state.q, len(request.point.places), request.widest
         k, cached = self._lead + self.sparsity.k, CACHED_ENTRIES // m * problem.quadratic
+        effort = EFFORTS[self.sums.driver.control.effort]
         capacity = min(m, max(2 * size + SPARE_GROUPS, cached))
         request.set(
             centre=Coefficients(places=np.empty(size, np.intp), theta=np.empty(q * size)),
@@ -138,7 +141,11 @@ class WorkingSet:
         )
         state.set(
             keys=_keys(state.n_groups.bit_length()),
-            centre=-1,
+            slight=effort.slight,
+            persistence=effort.persistence,
+            entering=np.empty(k, np.intp),
+            factors_of_rows=np.empty((PANEL, q + size + PANEL)),
+            held=np.zeros(state.n_groups),
             gradient=np.empty((q, m)),
             cached=np.full(m, -1),
             capacity=capacity,
@@ -162,7 +169,7 @@ class WorkingSet:
             seen_values=np.empty(REMEMBERED),
         )
         if problem.quadratic and not state.grouped:  # the first pass has its expansion
-            state.gradient[:], state.centre = problem.null_gradient[self.columns].T, 0
+            state.gradient[:], state.has_hessian = problem.null_gradient[self.columns].T, 1
 
     def take_ridge(self) -> None:
         """Take up the ridge of the sums' problem. Every fit must then be made again."""
@@ -173,7 +180,7 @@ class WorkingSet:
     def forget_model(self) -> None:
         """Make the next task independent of those before it."""
         state = self.state
-        state.n_sweeps, state.centre = 1 << 40, state.centre if state.quadratic else -1
+        state.n_sweeps, state.has_hessian = 1 << 40, state.has_hessian * state.quadratic
 
     def form_gram(self, earlier: "WorkingSet | None") -> None:
         """Fetch a quadratic's whole Gram matrix at once, unless its rows are cheap one by one."""
@@ -204,7 +211,7 @@ class WorkingSet:
         state, m = self.state, len(gram)
         self.gram = gram
         state.request.set(rows=gram, n_rows=m)
-        state.set(cached=np.arange(m), capacity=m, per_move=0.0, centre=0)
+        state.set(cached=np.arange(m), capacity=m, per_move=0.0, has_hessian=1)
         state.gradient[:] = self.sums.problem.null_gradient[self.columns].T
         within = state.starts[state.group_of[:m], None] + np.arange(state.request.widest)
         state.request.blocks[:] = gram[np.arange(m)[:, None], np.minimum(within, m - 1)]
@@ -220,6 +227,11 @@ class WorkingSet:
         used = used[self.sparsity.columns[used].argsort()]
         coef = theta[:, :, lead + used].transpose(2, 0, 1)
         return Models(self.sparsity.columns[used], coef, theta[:, :, :lead].sum(axis=2))
+
+    def release(self) -> None:
+        """Let go of the columns, so that a larger set can take their memory."""
+        self.Z = None
+        self.state.set(row_sums=self.state.pause)
 
     def twin(self) -> "WorkingSet":
         """A copy for another thread. It shares the columns and the Gram matrix."""
@@ -296,7 +308,7 @@ class WorkingSet:
         request, lead, q = self.state.request, self._lead, self._q
         ask, kind, m = self.sums.coordinator.sum, request.kind, request.m
         model = request.point if kind < EXPANSION else request.centre
-        size, rounded = model.size, kind < EXPANSION and self.state.smoothing
+        size, rounded = model.size, kind < WHOLE_GRADIENT and self.state.smoothing
         if kind >= EXPANSION and self.state.quadratic:
             point = self.sums.null.point
         else:
@@ -310,6 +322,10 @@ class WorkingSet:
                 rows[own, lead:] = ask("hessian_rows", point, left, self.columns.ravel())
             if lead:
                 rows[~own], rows[:, 0] = self._intercept_row, self._intercept_row[wanted]
+        elif kind == WHOLE_GRADIENT:
+            request.gradient[: q * m].reshape(q, m)[:, lead:] = (
+                ask("gradient_on", point, self.columns.ravel()).reshape(-1, q).T
+            )
         elif kind == EXPANSION:
             total = ask("expansion", point, self.columns.ravel(), self.sparsity.starts)
             request.gradient[: q * m], request.blocks[:] = total[:q].ravel(), total[q + 1 :].T

@@ -46,7 +46,7 @@ class DifferenceSums:
 
     def routines(self) -> dict[str, Callable[..., Any]]:
         """The requests that a coordinator can make, by name."""
-        served = self.keep, self.newton_terms, self.expansion, self.hessian_rows
+        served = self.keep, self.newton_terms, self.expansion, self.hessian_rows, self.gradient_on
         return {routine.__name__: routine for routine in served}
 
     def keep(self, columns: Indices) -> Floats:
@@ -66,6 +66,9 @@ class DifferenceSums:
 
     def slope(self, point: Point) -> Floats:
         return self.problem.slope(self._x(point))[point.columns]
+
+    def gradient_on(self, point: Point, columns: Indices) -> Floats:
+        return self.problem.slope(self._x(point))[columns]
 
     def expansion(self, point: Point, columns: Indices, starts: Indices) -> Floats:
         sizes = np.diff(starts)
