@@ -71,6 +71,12 @@ def assign(out: Vector, factor: float, x: Vector, n: int) -> None:
 
 
 @vectorised
+def scale(out: Vector, factor: float, n: int) -> None:
+    for i in range(n):
+        out[i] *= factor
+
+
+@vectorised
 def add(out: Vector, factor: float, x: Vector, n: int) -> None:
     """``out += factor x``."""
     for i in range(n):

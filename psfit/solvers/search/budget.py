@@ -114,7 +114,7 @@ class Restarts:
             else threads.parts(4 * self.effort.agreements, int(self._left(briefly) / 2))
         )
         twins = [main.twin() for _ in range(n_threads if n_threads > 1 else 0)]
-        idle, learned = SimpleQueue[WorkingSet](), main.state.surcharges.copy()
+        idle, learned = SimpleQueue[WorkingSet](), main.state.corrections.copy()
         for working in twins or [main]:
             idle.put(working)
 
@@ -122,7 +122,7 @@ class Restarts:
             state, limit = (working := idle.get()).state, self._left(briefly)
             try:
                 working.forget_model()
-                state.surcharges[:] = learned
+                state.corrections[:] = learned
                 work = working.run(
                     task=RESTART,
                     source=-1 if number > self._first else self.row,
@@ -147,4 +147,4 @@ class Restarts:
             for twin in twins:
                 twin.cancelled = True
             main.forget_model()
-            main.state.surcharges[:] = learned
+            main.state.corrections[:] = learned

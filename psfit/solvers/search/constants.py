@@ -32,47 +32,13 @@ class Effort:
     proof: float
 
 
+# fmt: off
 EFFORTS = {
-    "low": Effort(
-        5,
-        4,
-        1,
-        width=1e6,
-        slight=5e-3,
-        persistence=1e7,
-        least=1e5,
-        again=0.2,
-        rugged=5e5,
-        most=0,
-        proof=0,
-    ),
-    "normal": Effort(
-        16,
-        12,
-        5,
-        width=5e6,
-        slight=5e-4,
-        persistence=5e7,
-        least=7e5,
-        again=0.7,
-        rugged=2e7,
-        most=5e8,
-        proof=3e6,
-    ),
-    "high": Effort(
-        60,
-        40,
-        16,
-        width=3e8,
-        slight=0,
-        persistence=5e9,
-        least=5e8,
-        again=30,
-        rugged=2e9,
-        most=1e10,
-        proof=2e8,
-    ),
+    "low":    Effort(12,  4,  1, 1e6, 5e-3, 4e6, 5e4,   0, 3e5,    0,   0),
+    "normal": Effort(20, 12,  5, 5e6, 5e-4, 2e7, 5e5,   0, 2e7,  5e8, 3e6),
+    "high":   Effort(60, 40, 16, 3e8,    0, 5e9, 5e8,  30, 2e9, 1e10, 2e8),
 }
+# fmt: on
 
 # The working set.
 #: It starts with this many groups for each one in the model, and a few more.
@@ -103,6 +69,8 @@ SIZES_PER_PASS = 4
 # The swap loop.
 #: `Effort.tries` for every descent but the last.
 QUICK_TRIES = 2
+#: The relative accuracy of the refits that measure drop costs in the last.
+ROUGHLY = 1e-4
 #: Moves between refits double when a refit gains this share of what the model predicted.
 TRUSTED = 0.6
 #: A row of the Hessian comes with those of this many other good candidates, at little more cost.

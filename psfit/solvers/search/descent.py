@@ -4,7 +4,9 @@ import numpy as np
 
 from psfit.kernels.records import compiled, larger, smaller, tail
 from psfit.solvers.search.constants import (
+    QUICK_TRIES,
     REMEMBERED,
+    ROUGHLY,
     SKIP_CHANCE,
     SPARE_ROWS,
     TRUSTED,
@@ -74,8 +76,9 @@ def _step(s: State) -> bool:
     if s.value - s.least <= bar and s.exact:
         return False
     j, gain, free = 0, 0.0, s.n_members - s.n_forced
-    if place < s.k:
+    if place < s.k or not s.exact:
         score(s, place)
+    if place < s.k:
         for i in range(s.n_barred):
             s.gains[place, s.starts[s.barred[i]]] = 0.0
         s.tops[place] = largest(s.gains[place], s.m)
@@ -124,51 +127,91 @@ def _confirm(s: State, predicted: float, moves: int) -> bool:
 
 
 @compiled
+def _predict(s: State, group: int, j: int) -> None:
+    """Make the trial the model's minimum without `group` and with column j's; either may be -1."""
+    store(s, TRIAL)
+    count, alone = take_out(s, group)[1], j >= 0 and s.starts[s.group_of[j] + 1] == j + 1
+    for a in range(s.q):
+        theta = tail(s.theta[TRIAL], a * s.m)
+        if alone:
+            theta[j] = s.without[a, j] / s.without[s.q, j]
+        for row in range(s.q, s.q + s.size):
+            i = s.column_at[row]
+            theta[i] = s.without[a, i]
+            if alone:
+                link = s.tableau[row, j]
+                for u in range(s.q + 1, s.q + 1 + count):
+                    link += s.without[u, i] * s.without[u, j]
+                theta[i] -= link * theta[j]
+    if j >= 0:
+        s.chosen[TRIAL, s.group_of[j]] = 1.0
+    if group >= 0:
+        s.chosen[TRIAL, group] = 0.0
+
+
+@compiled
+def _correct(s: State, place: int, cost: float) -> None:
+    """Take this as a member's drop cost. The model's is far too low for one that nearly separates."""
+    group = s.members[place]
+    if s.costs[place] > 0 and cost > 0:
+        s.corrections[group] = smaller(
+            larger(s.corrections[group] * cost / s.costs[place], 0.1), 100.0
+        )
+        score(s, place)
+
+
+@compiled
+def _is_plausible(s: State, place: int) -> bool:
+    """Whether a member's best swap may help in spite of the model.
+
+    In an exponential tail an addition gains a multiple of what the model says, and a drop that is
+    large beside the objective leaves the region where the model holds.
+    """
+    cost = s.costs[place]
+    error = 2 * s.tops[s.n_members] + 2 * cost * cost / abs(s.value)
+    trusted = s.self_concordant and not s.softmax
+    return s.tops[place] > larger(cost - error if trusted else 0.0, tolerance(s, s.value) / 4)
+
+
+@compiled
 def _try_single_moves(s: State) -> bool:
     """Refit the best-ranked additions or swaps, until one helps or `tries` have not."""
-    first, last = s.n_forced, s.n_members
+    first, last, end = s.n_forced, s.n_members, s.spent + s.persistence
     if s.n_members < s.k:
         first, last = last, last + 1
     elif s.stop:
         return False
-    for place in range(first, s.n_members + 1):
+    for place in range(s.n_members, first - 1, -1):
         score(s, place)
-    tries, end, addition = 0, s.spent + s.persistence, s.tops[s.n_members]
+    for place in range(first, s.n_members * (s.tries > QUICK_TRIES and not s.quadratic)):
+        group = s.members[place]
+        if _is_plausible(s, place) and not s.measured[group] and s.spent < end and not s.stop:
+            _predict(s, group, -1)
+            refit(s, TRIAL, ROUGHLY, np.inf)
+            _correct(s, place, s.values[TRIAL] - s.value)
+            s.measured[group] = 1.0
+    tries, end = 0, s.spent + s.persistence
     for _ in range(s.tries + last - first):
         place, best, slack = -1, -np.inf, tolerance(s, s.value) / 4
         for other in range(first, last):
-            top, cost = s.tops[other], s.costs[other]
-            # In an exponential tail an addition gains a multiple of what the model says, and a drop
-            # that is large beside the objective leaves the region where the model holds.
-            error = 2 * addition + 2 * cost * cost / abs(s.value) if s.self_concordant else np.inf
-            if top > larger(cost - error, slack) and top - cost > best + slack:
-                place, best = other, top - cost
+            if _is_plausible(s, other) and s.tops[other] - s.costs[other] > best + slack:
+                place, best = other, s.tops[other] - s.costs[other]
         if place < 0 or s.stop == RETURN or tries == s.tries or s.spent > end:
             break
         group = s.members[place] if place < s.n_members else -1
         j, predicted = _take_best(s, place)
-        store(s, TRIAL)
-        count = take_out(s, group)[1]
-        for a in range(s.q):
-            theta = tail(s.theta[TRIAL], a * s.m)
-            alone = s.starts[s.group_of[j] + 1] == j + 1
-            theta[j] = s.without[a, j] / s.without[s.q, j] if alone else 0.0
-            for row in range(s.q, s.q + s.size):
-                i, link = s.column_at[row], s.tableau[row, j]
-                for u in range(s.q + 1, s.q + 1 + count):
-                    link += s.without[u, i] * s.without[u, j]
-                theta[i] = s.without[a, i] - link * theta[j]
-        s.chosen[TRIAL, s.group_of[j]] = 1.0
-        if group >= 0:
-            s.chosen[TRIAL, group] = 0.0
+        _predict(s, group, j)
         if _confirm(s, predicted, 1):
             return True
-        # Where a column nearly separates the classes, the model puts its drop cost far too low.
-        error = larger(best + s.values[TRIAL] - s.value, 0.0)
-        tries += group < 0 or 2 * error < s.costs[place]
-        if group >= 0:
-            s.costs[place] += error
-            s.surcharges[group] += error
+        error = best + s.values[TRIAL] - s.value
+        if group >= 0 and 2 * error > s.costs[place] and not s.measured[group]:
+            _correct(s, place, s.costs[place] + error)
+            continue
+        tries += 1
+        for other in range(first, last):  # the newcomer's other swaps are likely as far off
+            if s.gains[other, j] > 0:
+                s.gains[other, j] -= error
+                s.tops[other] = largest(s.gains[other], s.m)
     return False
 
 

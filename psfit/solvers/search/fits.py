@@ -31,7 +31,8 @@ def refit(sums: RowSums, ids: Indices, start: Fit, *, cutoff: float = np.inf) ->
 def polish(sums: RowSums, fit: Fit) -> Fit:
     """The same model to rounding level, its objective computed from the rows themselves."""
     working = WorkingSet(sums, fit.ids)
-    working.put(0, fit.ids, fit.point)
+    # Going on from a fit that has run away would only overflow.
+    working.put(0, fit.ids, fit.point if fit.converged else sums.null.point)
     return polished(working, 0)
 
 

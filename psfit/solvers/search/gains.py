@@ -17,7 +17,7 @@ from psfit.kernels.records import (
     tail,
     vectorised,
 )
-from psfit.kernels.request import add, assign, dot, fill
+from psfit.kernels.request import add, assign, dot, fill, scale
 from psfit.solvers.search.cholesky import factorise, forward
 from psfit.solvers.search.state import State, spend
 from psfit.solvers.search.tableau import rescale
@@ -26,12 +26,12 @@ from psfit.solvers.search.tableau import rescale
 @compiled
 def drop_cost(s: State, group: int) -> float:
     """Exact for a lone column. For a group it only says which are cheap; see `take_out`."""
-    cost = s.held[group] + s.surcharges[group]
+    cost = s.held[group]
     for j in range(s.starts[group], s.starts[group + 1]):
         if s.row_of[j] >= 0:
             for a in range(s.q):
                 cost -= s.tableau[a, j] ** 2 / (2 * s.tableau[s.row_of[j], j])
-    return cost
+    return cost * s.corrections[group]
 
 
 @compiled
@@ -125,21 +125,28 @@ def first_above(values: Vector, n: int, bar: float) -> int:
 def score(s: State, place: int) -> None:
     """Fill row `place` of `gains`, `tops` and `costs`, for that member's leaving.
 
-    The place after the last member's stands for an addition. A group's gain is at its first column.
+    The place after the last member's stands for an addition. Unless the model is exact, score that
+    first. A group's gain is at its first column.
     """
     out, group = s.gains[place], s.members[place] if place < s.n_members else -1
-    if not s.grouped:
-        row = s.row_of[group] if group >= 0 else -1
+    correction = s.corrections[group] if group >= 0 else 1.0
+    if s.grouped:
+        cost, count = take_out(s, group)
+        s.costs[place] = (cost + s.held[group]) * correction if group >= 0 else 0.0
+        _column_gains(s, s.without, s.without[s.q], -1, out)
+        for other in range(s.n_groups):
+            first, size = s.starts[other], s.starts[other + 1] - s.starts[other]
+            if size > 1 and s.floor[first] < np.inf:
+                hopeful = not s.bounded or largest(tail(out, first), size) > 0
+                fill(tail(out, first), 0.0, size)
+                out[first] = _group_gain(s, first, size, count) if hopeful else 0.0
+    else:
         s.costs[place] = drop_cost(s, group) if group >= 0 else 0.0
-        s.tops[place] = _column_gains(s, s.tableau, s.pivots, row, out)
-        return
-    cost, count = take_out(s, group)
-    s.costs[place] = cost + s.held[group] + s.surcharges[group] if group >= 0 else 0.0
-    _column_gains(s, s.without, s.without[s.q], -1, out)
-    for other in range(s.n_groups):
-        first, size = s.starts[other], s.starts[other + 1] - s.starts[other]
-        if size > 1 and s.floor[first] < np.inf:
-            hopeful = not s.bounded or largest(tail(out, first), size) > 0
-            fill(tail(out, first), 0.0, size)
-            out[first] = _group_gain(s, first, size, count) if hopeful else 0.0
-    s.tops[place] = largest(out, s.m)
+        s.tops[place] = _column_gains(
+            s, s.tableau, s.pivots, s.row_of[group] if group >= 0 else -1, out
+        )
+    if correction != 1:  # it applies as well to the part of the cost that a newcomer makes good
+        add(out, (1 - correction) / correction, s.gains[s.n_members], s.m)
+        scale(out, correction, s.m)
+    if s.grouped or correction != 1:
+        s.tops[place] = largest(out, s.m)

@@ -210,9 +210,13 @@ def _minimise(s: State, accuracy: float, cutoff: float) -> float:
             _move(s, 1.0)
             s.settled = 1
             return value - decrement / 2
-        near = decrement < 0.05 * abs(value) or (decrement < 0.2 * previous and previous < np.inf)
-        near = near and (s.quadratic > 0 or not known or previous < np.inf)
-        if not decrement < np.inf or (near and value - 2 * decrement > cutoff):
+        # Until the steps shrink fast, heavy tails can hide many times the gain that one promises.
+        shrinking = decrement < 0.1 * previous < np.inf and not s.softmax
+        near = (shrinking or decrement < 0.05 * abs(value)) and (
+            s.quadratic > 0 or not known or previous < np.inf
+        )
+        hope = decrement * (2 if shrinking or s.quadratic else 10)
+        if not decrement < np.inf or (near and value - hope > cutoff):
             _move(s, 0.0)
             return value
         # A Hessian is renewed once the gradients since the last have cost a third as much.

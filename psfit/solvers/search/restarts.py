@@ -68,6 +68,8 @@ def _restart(s: State, source: int, target: int, patience: int) -> None:
         note(s, ~key_of(s, target), 0.0)
     on_model = False
     while True:
+        if not s.self_concordant and patience:  # let the loss itself guide each move
+            s.stride = 1
         descend(s, patience > 0 and s.values[BEST] == np.inf)
         value, stalled = s.values[CURRENT], stalled + 1
         if _is_better(s, CURRENT, BEST):
@@ -95,11 +97,7 @@ def _improve(s: State, source: int, target: int) -> None:
     if gained or source == target:
         copy_fit(s, target, BEST)
         place = cheapest_member(s)
-        s.drop_costs[target] = (
-            drop_cost(s, s.members[place]) - s.surcharges[s.members[place]]
-            if place < s.n_members
-            else np.inf
-        )
+        s.drop_costs[target] = drop_cost(s, s.members[place]) if place < s.n_members else np.inf
         score(s, s.n_members)
         s.add_gains[target] = s.tops[s.n_members]
     if gained:
@@ -137,7 +135,9 @@ def search(s: State) -> int:
     """Do the state's task."""
     if s.task == REFIT:
         refit(s, s.target, s.accuracy, s.cutoff)
-    elif s.task == RESTART:
+        return 0
+    fill(s.measured, 0.0, s.n_groups)
+    if s.task == RESTART:
         _restart(s, s.source, s.target, s.patience)
     else:
         _descend_all(s)

@@ -83,7 +83,7 @@ class Search:
             self._affordable(self._step, 0),
         )
         ids, self._scores = self._all.ids, np.zeros(len(self._all))
-        if restricted and max(1.25 * size, self._affordable(3 * self._step, 0)) < len(ids):
+        if restricted and max(1.25 * size, self._affordable(4 * self._step, 0)) < len(ids):
             self._scores = promises(sums.problem, sums.problem.null_gradient)
             ids = self._with_best(start, size)
         self.working = self._working_set(ids)
@@ -119,6 +119,13 @@ class Search:
             before = self.sums.work.spent
             self._extend_for(self._descend(self._rows, c.QUICK_TRIES))
             self._descent_work = self.sums.work.spent - before
+        # The groups that are best on their own make a second start, far from forward selection's.
+        cheap = self._descent_work <= self._effort.persistence and len(self._ks) == 1
+        if cheap and not (self.stands_out() or self._driver.expired()):
+            ids = self.working.sparsity.ids
+            scores = promises(self.sums.problem, self.sums.problem.null_gradient)[ids]
+            scores[: self._all.n_forced] = np.inf
+            self.offer(ids[top_k(scores, self._ks[-1])])
 
     def offer(self, ids: Indices) -> None:
         """Descend from another method's support, within the working set, for the largest size."""
@@ -157,7 +164,7 @@ class Search:
         effort, row, k = self._effort, self._rows[index], self._ks[index]
         brief, rugged = effort.least * min(max(share, c.LEAST_SHARE), 1.0), 0.0
         if not self.stands_out(index):
-            again = min(effort.again * self._descent_work, 2 * effort.persistence)
+            again = min(effort.again * self._descent_work, 5 * effort.persistence)
             brief += again * share / len(self._ks) ** 0.5
             # One more group's gain is about what separates local optima, and so what is at stake.
             stake = self._add_gains[row] / (abs(self.working.state.values[row]) + 1e-300)

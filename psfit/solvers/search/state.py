@@ -139,9 +139,10 @@ class State(Record):
     #: The tableau's first q rows, its pivots and a member's whitened rows, without that member.
     without: Matrix
     square: Vector
-    #: By group: how far refits have shown the model's drop cost to be too low.
-    surcharges: Vector
-    #: And what bounds add to it.
+    #: By group: the true drop cost over the model's, as refits have shown it; whether a refit has
+    #: measured that in this task; and what bounds add to the cost.
+    corrections: Vector
+    measured: Vector
     held: Vector
     stride: int
     barred: Integers

@@ -142,7 +142,7 @@ class WorkingSet:
         state.set(
             keys=_keys(state.n_groups.bit_length()),
             slight=effort.slight,
-            persistence=effort.persistence,
+            persistence=effort.persistence / self.n_sizes**0.5,
             entering=np.empty(k, np.intp),
             factors_of_rows=np.empty((PANEL, q + size + PANEL)),
             held=np.zeros(state.n_groups),
@@ -163,7 +163,8 @@ class WorkingSet:
             without=np.empty((q + 1 + widest, m)),
             square=np.empty(widest * (widest + 1)),
             n_fits=SIZES + self.n_sizes,
-            surcharges=np.zeros(state.n_groups),
+            corrections=np.ones(state.n_groups),
+            measured=np.zeros(state.n_groups),
             barred=np.empty(k, np.intp),
             seen=np.zeros(REMEMBERED, np.intp),
             seen_values=np.empty(REMEMBERED),
@@ -250,7 +251,7 @@ class WorkingSet:
             old.values,
             old.converged,
         )
-        own.surcharges[groups] = old.surcharges
+        own.corrections[groups] = old.corrections
         own.theta.reshape(-1, own.m)[:, places] = old.theta.reshape(-1, old.m)
 
     def put(self, row: int, ids: Indices, start: Point) -> None:
