@@ -11,7 +11,15 @@ from functools import cache
 from typing import Any
 
 from llvmlite import binding, ir
-from numba.core import compiler, cpu, registry, types
+from numba.core import (
+    compiler,
+    compiler_machinery,
+    cpu,
+    registry,
+    typed_passes,
+    types,
+    untyped_passes,
+)
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.typing import signature, templates
 from numba.extending import lower_builtin
@@ -38,6 +46,26 @@ def address_of(function: Callable[[Any], int]) -> int:
         stored.write((), codegen, library.serialize_using_object_code())
     _LIBRARIES.append(library)
     return library.get_pointer_to_function(name)
+
+
+class _Pipeline(compiler.CompilerBase):
+    """Numba's passes, less those for arrays, closures and counted references."""
+
+    def define_pipelines(self) -> list[Any]:
+        manager = compiler_machinery.PassManager("records")
+        for each in (
+            untyped_passes.TranslateByteCode,
+            untyped_passes.FixupArgs,
+            untyped_passes.IRProcessing,
+            untyped_passes.GenericRewrites,
+            typed_passes.NopythonTypeInference,
+            typed_passes.AnnotateTypes,
+            typed_passes.NativeLowering,
+            typed_passes.NoPythonBackend,
+        ):
+            manager.add_pass(each)
+        manager.finalize()
+        return [manager]
 
 
 class _Module:
@@ -69,7 +97,7 @@ class _Module:
             flags.error_model, flags.fastmath = "numpy", cpu.FastMathOptions(OPTIONS["fastmath"])
             arguments: Any = function, own.args, own.return_type, flags, {}, self.library
             self._descriptors[function] = compiler.compile_extra(
-                self._typing, self._target, *arguments
+                self._typing, self._target, *arguments, pipeline_class=_Pipeline
             ).fndesc
         return self._descriptors[function]
 

@@ -2,115 +2,119 @@
 
 import numpy as np
 
+from psfit.kernels import calling
 from psfit.kernels.arrays import Floats, Indices
-from psfit.kernels.compiled.jit import jit
+from psfit.kernels.records import Integers, Matrix, Record, Vector, compiled, larger, smaller
+from psfit.kernels.request import add, dot, fill
 
 
-@jit
-def _into_cone(v: Floats, box: Floats, a: int, z: int, out: Floats) -> tuple[float, float]:
-    """Copy a group without the signs that are barred; its length, and the longest allowed."""
-    square = reach = 0.0
+class _Relaxation(Record):
+    """The arguments of `relax`, on m columns. `roots` are those of the groups' curvatures."""
+
+    m: int
+    hessian: Matrix
+    linear: Vector
+    roots: Vector
+    box: Matrix
+    starts: Integers
+    n_groups: int
+    n_forced: int
+    slots: int
+    aim: float
+    tolerance: float
+    max_iter: int
+    #: The iterates and their products, and two entries for each group.
+    rows: Matrix
+    lengths: Vector
+    reaches: Vector
+    #: A whole slot costs ``1 / (2 u^2)``.
+    u: float
+    penalty: float
+
+
+@compiled
+def _into_cone(r: _Relaxation, v: Vector, g: int, out: Vector) -> None:
+    """Copy a group without the signs that are barred; note its length, and the longest allowed."""
+    a, z, square, reach = r.starts[g], r.starts[g + 1], 0.0, 0.0
     for j in range(a, z):
-        side = box[1, j] if v[j] > 0 else -box[0, j]
+        side = r.box[1, j] if v[j] > 0 else -r.box[0, j]
         out[j] = v[j] if side > 0 else 0.0
-        square += out[j] ** 2
-        reach += (side if z - a == 1 else max(box[1, j], -box[0, j])) ** 2
-    return np.sqrt(square), np.sqrt(reach)
+        side = side if z - a == 1 else larger(r.box[1, j], -r.box[0, j])
+        square, reach = square + out[j] * out[j], reach + side * side
+    r.lengths[g], r.reaches[g] = np.sqrt(square), np.sqrt(reach)
 
 
-@jit
-def _share(length: float, reach: float, root: float, step: float, u: float) -> tuple[float, float]:
-    """A group's z before clipping, when a whole slot costs ``1 / (2 u^2)``; and its slope in u."""
+@compiled
+def _share(r: _Relaxation, g: int, step: float) -> tuple[float, float]:
+    """A group's z before clipping, and its slope in u."""
+    length, reach, root, u = r.lengths[g], r.reaches[g], r.roots[g], r.u
     if length == 0:
         return 0.0, 0.0
     if reach * root * u >= 1:
         return root * (u * length - step * root), root * length
-    pull = step / (reach * u) ** 2
-    return length / reach - (pull + step * root * root) / 2, pull / u
+    price = step / (reach * u * reach * u)
+    return length / reach - (price + step * root * root) / 2, price / u
 
 
-@jit
-def _price(
-    lengths: Floats, reaches: Floats, roots: Floats, step: float, slots: int, u: float
-) -> float:
+@compiled
+def _find_price(r: _Relaxation, step: float) -> None:
     """The u at which the shares fill the slots, by Newton's method within a bracket."""
     low, high = 0.0, np.inf
     for _ in range(200):
-        excess, slope = -float(slots), 0.0
-        for g in range(len(lengths)):
-            share, rate = _share(lengths[g], reaches[g], roots[g], step, u)
+        excess, slope = -1.0 * r.slots, 0.0
+        for g in range(r.n_forced, r.n_groups):
+            share, rate = _share(r, g, step)
             if share > 0:
-                excess += min(share, 1.0)
+                excess += smaller(share, 1.0)
                 slope += rate if share < 1 else 0.0
-        if abs(excess) <= 1e-11 * slots or high - low <= 1e-15 * low:
+        if abs(excess) <= 1e-11 * r.slots or high - low <= 1e-15 * low:
             break
-        low, high = (low, u) if excess > 0 else (u, high)
-        u = u - excess / slope if slope > 0 else -1.0
-        if not low < u < high:
-            u = 4 * low if high == np.inf else high / 4 if low == 0 else np.sqrt(low * high)
-    return u
+        low, high = (low, r.u) if excess > 0 else (r.u, high)
+        r.u = r.u - excess / slope if slope > 0 else -1.0
+        if not low < r.u < high:
+            r.u = 4 * low if high == np.inf else high / 4 if low == 0 else np.sqrt(low * high)
 
 
-@jit
-def _proximal(
-    v: Floats,
-    step: float,
-    roots: Floats,
-    box: Floats,
-    starts: Indices,
-    n_forced: int,
-    slots: int,
-    u: float,
-    scratch: Floats,
-    out: Floats,
-) -> tuple[float, float]:
-    """Write the proximal point; return its penalty, and u to start the next search from."""
-    lengths, reaches = scratch[0, : len(roots)], scratch[1, : len(roots)]
+@compiled
+def _proximal(r: _Relaxation, v: Vector, step: float, out: Vector) -> float:
+    """Write the proximal point, and give its penalty."""
     penalty, nonzero = 0.0, 0
-    for g in range(n_forced):
-        for j in range(starts[g], starts[g + 1]):
-            out[j] = min(max(v[j] / (1 + step * roots[g] ** 2), box[0, j]), box[1, j])
-            penalty += (roots[g] * out[j]) ** 2 / 2
-    for g in range(n_forced, len(roots)):
-        lengths[g], reaches[g] = _into_cone(v, box, starts[g], starts[g + 1], out)
-        nonzero += lengths[g] > 0
-    if nonzero > slots:
-        u = _price(lengths[n_forced:], reaches[n_forced:], roots[n_forced:], step, slots, u)
-    for g in range(n_forced, len(roots)):
-        z, scale = 1.0, 0.0
-        if nonzero > slots:
-            z = min(_share(lengths[g], reaches[g], roots[g], step, u)[0], 1.0)
-        if z > 0 and lengths[g] > 0:
-            scale = min(z / (z + step * roots[g] ** 2), z * reaches[g] / lengths[g])
-            penalty += (roots[g] * scale * lengths[g]) ** 2 / (2 * z)
-        for j in range(starts[g], starts[g + 1]):
+    for g in range(r.n_forced):
+        curvature = r.roots[g] * r.roots[g]
+        for j in range(r.starts[g], r.starts[g + 1]):
+            out[j] = smaller(larger(v[j] / (1 + step * curvature), r.box[0, j]), r.box[1, j])
+            penalty += curvature * out[j] * out[j] / 2
+    for g in range(r.n_forced, r.n_groups):
+        _into_cone(r, v, g, out)
+        nonzero += r.lengths[g] > 0
+    if nonzero > r.slots:
+        _find_price(r, step)
+    for g in range(r.n_forced, r.n_groups):
+        z = smaller(_share(r, g, step)[0], 1.0) if nonzero > r.slots else 1.0
+        scale, length, curvature = 0.0, r.lengths[g], r.roots[g] * r.roots[g]
+        if z > 0 and length > 0:
+            scale = smaller(z * r.reaches[g] / length, z / (z + step * curvature))
+            penalty += curvature * scale * length * scale * length / (2 * z)
+        for j in range(r.starts[g], r.starts[g + 1]):
             out[j] *= scale
-    return penalty, u
+    return penalty
 
 
-@jit
-def _conjugate(
-    pull: Floats,
-    roots: Floats,
-    box: Floats,
-    starts: Indices,
-    n_forced: int,
-    slots: int,
-    scratch: Floats,
-) -> float:
-    """The most that the forced groups and `slots` others can gain from `pull`."""
-    total, best = 0.0, scratch[0, :slots]
-    best[:] = 0.0
-    for g in range(len(roots)):
-        curvature, gain = roots[g] ** 2, 0.0
-        if g < n_forced:
-            for j in range(starts[g], starts[g + 1]):
-                move = min(max(pull[j] / curvature, box[0, j]), box[1, j])
-                total += move * (pull[j] - curvature * move / 2)
+@compiled
+def _conjugate(r: _Relaxation, slope: Vector) -> float:
+    """The most that the forced groups and `slots` others can gain from minus the gradient."""
+    total, best, slots = 0.0, r.rows[7], r.slots
+    fill(best, 0.0, slots)
+    for g in range(r.n_groups):
+        curvature = r.roots[g] * r.roots[g]
+        if g < r.n_forced:
+            for j in range(r.starts[g], r.starts[g + 1]):
+                move = smaller(larger(slope[j] / curvature, r.box[0, j]), r.box[1, j])
+                total += move * (slope[j] - curvature * move / 2)
             continue
-        length, reach = _into_cone(pull, box, starts[g], starts[g + 1], scratch[1])
-        move = min(length / curvature, reach)
-        gain = move * (length - curvature * move / 2)
+        _into_cone(r, slope, g, r.rows[8])
+        move = smaller(r.lengths[g] / curvature, r.reaches[g])
+        gain = move * (r.lengths[g] - curvature * move / 2)
         for place in range(slots if slots and gain > best[slots - 1] else 0):
             if gain > best[place]:
                 best[place], gain = gain, best[place]
@@ -119,17 +123,52 @@ def _conjugate(
     return total
 
 
-@jit
-def _times(hessian: Floats, x: Floats, out: Floats) -> None:
-    out[:] = 0.0
-    for i in range(len(x)):
+@compiled
+def _times(r: _Relaxation, x: Vector, out: Vector) -> None:
+    fill(out, 0.0, r.m)
+    for i in range(r.m):
         if x[i] != 0:
-            weight, row = x[i], hessian[i]
-            for j in range(len(x)):
-                out[j] += weight * row[j]
+            add(out, x[i], r.hessian[i], r.m)
 
 
-@jit
+@compiled
+def _iterate(r: _Relaxation) -> int:
+    m, rows, linear, steepest = r.m, r.rows, r.linear, 1e-100
+    x, hx, y, hy, new, hnew, v = rows[0], rows[1], rows[2], rows[3], rows[4], rows[5], rows[6]
+    for j in range(m):
+        steepest = larger(larger(r.hessian[j, j], 1e-6 * r.roots[0] * r.roots[0]), steepest)
+    _times(r, x, hx)
+    _times(r, x, hy)
+    momentum, count = 1.0, 0
+    while count < r.max_iter:
+        count += 1
+        for j in range(m):
+            v[j] = y[j] + (linear[j] - hy[j]) / steepest
+        penalty = _proximal(r, v, 1 / steepest, new)
+        _times(r, new, hnew)
+        square = curved = turn = 0.0
+        for j in range(m):
+            move = new[j] - y[j]
+            square += move * move
+            curved += move * (hnew[j] - hy[j])
+            turn += move * (new[j] - x[j])
+        if curved > steepest * (square + 1e-28 * dot(new, new, m)):
+            steepest *= 1.6
+            continue
+        before = 1.0 if turn < 0 else momentum
+        momentum = (1 + np.sqrt(1 + 4 * before * before)) / 2
+        carry, r.penalty = (before - 1) / momentum, penalty
+        for j in range(m):
+            y[j], hy[j] = new[j] + carry * (new[j] - x[j]), hnew[j] + carry * (hnew[j] - hx[j])
+            x[j], hx[j], v[j] = new[j], hnew[j], linear[j] - hnew[j]
+        if count % 4 == 0:
+            energy = dot(x, hx, m) / 2
+            primal, dual = energy - dot(x, linear, m) + penalty, -energy - _conjugate(r, v)
+            if primal - dual <= larger(0.02 * abs(r.aim - primal), r.tolerance):
+                break
+    return count
+
+
 def relax(
     hessian: Floats,
     linear: Floats,
@@ -143,44 +182,26 @@ def relax(
     tolerance: float,
     max_iter: int,
 ) -> tuple[Floats, float, int]:
-    m, roots, slots = len(start), np.sqrt(curvature), min(slots, len(curvature) - n_forced)
-    rows, scratch = np.zeros((7, m)), np.empty((2, m))
-    x, hx, y, hy = rows[0], rows[1], rows[2], rows[3]
-    new, hnew, v = rows[4], rows[5], rows[6]
-    steepest = 1e-100
-    for j in range(m):
-        x[j] = y[j] = start[j]
-        steepest = max(steepest, hessian[j, j], 1e-6 * curvature[0])
-    _times(hessian, x, hx)
-    _times(hessian, x, hy)
-    momentum, u, penalty, count = 1.0, 1.0, np.inf, 0
-    while count < max_iter:
-        count += 1
-        for j in range(m):
-            v[j] = y[j] + (linear[j] - hy[j]) / steepest
-        own, u = _proximal(v, 1 / steepest, roots, box, starts, n_forced, slots, u, scratch, new)
-        _times(hessian, new, hnew)
-        square = curved = turn = size = 0.0
-        for j in range(m):
-            move = new[j] - y[j]
-            square += move * move
-            curved += move * (hnew[j] - hy[j])
-            turn += move * (new[j] - x[j])
-            size += new[j] * new[j]
-        if curved > steepest * (square + 1e-28 * size):
-            steepest *= 1.6
-            continue
-        before = 1.0 if turn < 0 else momentum
-        momentum = (1 + np.sqrt(1 + 4 * before * before)) / 2
-        carry, penalty, energy, gain = (before - 1) / momentum, own, 0.0, 0.0
-        for j in range(m):
-            y[j], hy[j] = new[j] + carry * (new[j] - x[j]), hnew[j] + carry * (hnew[j] - hx[j])
-            x[j], hx[j], v[j] = new[j], hnew[j], linear[j] - hnew[j]
-            energy += x[j] * hx[j] / 2
-            gain += x[j] * linear[j]
-        if count % 4 == 0:
-            primal = energy - gain + penalty
-            dual = -energy - _conjugate(v, roots, box, starts, n_forced, slots, scratch)
-            if primal - dual <= max(tolerance, 0.02 * abs(aim - primal)):
-                break
-    return x, penalty, count
+    rows = np.zeros((11, len(start)))
+    rows[0] = rows[2] = start
+    relaxation = _Relaxation(
+        m=len(start),
+        hessian=np.ascontiguousarray(hessian),
+        linear=np.ascontiguousarray(linear),
+        roots=np.sqrt(curvature),
+        box=np.ascontiguousarray(box, np.float64),
+        starts=np.ascontiguousarray(starts, np.intp),
+        n_groups=len(curvature),
+        n_forced=n_forced,
+        slots=min(slots, len(curvature) - n_forced),
+        aim=aim,
+        tolerance=tolerance,
+        max_iter=max_iter,
+        rows=rows,
+        lengths=rows[9],
+        reaches=rows[10],
+        u=1.0,
+        penalty=np.inf,
+    )
+    count = calling.run(_iterate, relaxation)
+    return rows[0], relaxation.penalty, count

@@ -30,7 +30,7 @@ def drop_cost(s: State, group: int) -> float:
     for j in range(s.starts[group], s.starts[group + 1]):
         if s.row_of[j] >= 0:
             for a in range(s.q):
-                cost -= s.tableau[a, j] ** 2 / (2 * s.tableau[s.row_of[j], j])
+                cost -= s.tableau[a, j] * s.tableau[a, j] / (2 * s.tableau[s.row_of[j], j])
     return cost * s.corrections[group]
 
 

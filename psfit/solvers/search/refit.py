@@ -77,7 +77,8 @@ def _factorise(s: State, damping: float) -> None:
                 larger(DEPENDENT * entry, 1e-200) * (2 * free[i] - 1),
             )
         s.dependent += factorise(factor, n, floor)
-        spend(s, n * (dot(free, free, n) ** 2 / 15 + 3 * n) * s.bounded)
+        n_free = dot(free, free, n)
+        spend(s, n * (n_free * n_free / 15 + 3 * n) * s.bounded)
 
 
 @compiled
