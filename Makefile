@@ -7,7 +7,7 @@ ACTIVE_PATH := $(PATH)
 # The launcher starts its helpers by name.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo test test-openmpi lint docs check-wheel check-installs bench gpu-check lock
+.PHONY: setup demo test test-quick test-openmpi lint docs check-wheel check-installs bench gpu-check lock
 
 setup: $(VENV)/.installed
 
@@ -33,6 +33,11 @@ demo: setup
 test: $(VENV)/.torch
 	OPENBLAS_NUM_THREADS=1 "$(BIN)/python" -m pytest -m "not mpi and not gpu" --numprocesses 2 --dist worksteal
 	"$(BIN)/python" -m pytest -m "mpi and not gpu"
+
+QUICK := awkward_inputs bicadmm design estimators hard_numerics interface losses optimality proofs stored
+test-quick: setup
+	OPENBLAS_NUM_THREADS=1 "$(BIN)/python" -m pytest -m "not mpi and not gpu" --numprocesses 2 --dist worksteal \
+		$(QUICK:%=tests/test_%.py)
 
 $(VENV)/openmpi/.installed: | $(VENV)/.installed
 	"$(BIN)/python" -m pip install --quiet --prefix $(VENV)/openmpi "openmpi==5.0.11"

@@ -1,6 +1,5 @@
 """What each part of the default solver adds."""
 
-import warnings
 from functools import partial
 
 from benchmarks.cases import TALL, WIDE, generated, hard
@@ -12,8 +11,9 @@ PARTS = {
     "bare ADMM": BiCADMM.bare(),
     "+ working set": BiCADMM(swaps=False, perturb=False),
     "+ swaps": BiCADMM(route="auto", perturb=False),
-    "+ perturbation (auto)": "auto",
-    "auto, ADMM cut to 1 step": BiCADMM(route="auto", max_iter=1),
+    # Any setting of the iteration's own keeps it in.
+    "+ perturbation": BiCADMM(route="auto", max_iter=2001),
+    "without the ADMM (auto)": "auto",
     'solver="bicadmm"': "bicadmm",
 }
 
@@ -31,7 +31,6 @@ def parts():
     for case in _cases():
         case.fit(effort="low", solver="bicadmm")  # compile
         fits = {name: partial(case.fit, solver=solver) for name, solver in PARTS.items()}
-        with warnings.catch_warnings(action="ignore"):  # one step is too few, on purpose
-            outcomes = race(fits, allowance=0.5).values()
+        outcomes = race(fits, allowance=0.5).values()
         best = min(outcome.answer.objective for outcome in outcomes)
         row(case.name, *(f"{above(each.answer.objective, best)}<br>{each}" for each in outcomes))

@@ -74,7 +74,7 @@ def passes(gpu, X):
             "moments": partial(design.moments, ones, ones),
             "gradient": partial(design.transposed_times, ones),
             "prediction": partial(design.times, gpu.xp.ones(p)),
-            "sketch": partial(design.transposed_times, gpu.xp.ones((n, FEW_PRODUCTS)).T),
+            "four gradients": partial(design.transposed_times, gpu.xp.ones((n, FEW_PRODUCTS)).T),
         }
         for kind, work in kinds.items():
             seconds = seconds_on(gpu, work)

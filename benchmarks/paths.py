@@ -5,16 +5,17 @@ from functools import partial
 import abess
 import numpy as np
 
-from benchmarks.cases import TALL, generated
-from benchmarks.measuring import THREADS, above, header, row
+from benchmarks.cases import generated
+from benchmarks.measuring import THREADS, above, header, row, verdict
 from benchmarks.racing import BARE, race
 from psfit import SparseRegressorCV, fit_path
 
+TARGET = 20
 PATH, PLAIN, RIDGES = "path", "5-fold CV, no ridge, like abess", "5-fold CV, six ridges (default)"
 
 
 def paths():
-    case = generated(*TALL)
+    case = generated(20_000, 1000, 40)
     X, y, ks = case.X, case.y, list(range(1, case.k + 1))
 
     def path(X=X, y=y):
@@ -43,4 +44,6 @@ def paths():
             excess = above(case.score(theirs.answer), outcomes[PATH].answer[size - 1])
             answers.append(f"abess keeps k = {size}, {excess} above psfit's path")
         cells = own, own.multiple(one), own.multiple(bare), theirs, theirs.multiple(own)
+        if job == PLAIN:
+            answers.append("target " + verdict(TARGET, theirs.ratio(own) >= TARGET))
         row(job, *cells, "; ".join(answers))

@@ -11,7 +11,7 @@ from benchmarks.peers import PEERS, entrants
 from benchmarks.racing import race
 
 SEEDS = range(5)
-TARGET = 0.01
+TARGET = 0.002
 DEFAULT, WORST, HIGH = "psfit", f"worst of {len(SEEDS)} seeds", 'effort="high"'
 
 
@@ -36,7 +36,7 @@ def hard_cases():
     row("mean", *(_mean(ratios[name], len(cases)) for name in columns))
     reached = np.mean(ratios[DEFAULT]) <= 1 + TARGET
     print(
-        "\n" + verdict(f"The target for the defaults is a mean within {TARGET:.0%}", reached) + "."
+        "\n" + verdict(f"The target for the defaults is a mean within {TARGET:.1%}", reached) + "."
     )
 
 

@@ -4,13 +4,23 @@ import json
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import tracemalloc
 from functools import partial
 from itertools import product
 from pathlib import Path
 
 from benchmarks.cases import TALL, WIDE, generated
-from benchmarks.measuring import ESTIMATORS, Times, data_folder, header, repeated, row, sized
+from benchmarks.measuring import (
+    ESTIMATORS,
+    Times,
+    data_folder,
+    header,
+    repeated,
+    row,
+    sized,
+    verdict,
+)
 from benchmarks.racing import race
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
@@ -69,6 +79,19 @@ def memory():
         row(fit["name"], loss, Times(fit["times"]), f"{fit['peak'] / 1e9:.2f} GB", fit["found"])
 
 
+_FIRST_FITS = """
+import time
+began = time.perf_counter()
+import numba, sklearn.base
+imported = time.perf_counter()
+import psfit
+from sklearn.datasets import load_breast_cancer, load_diabetes
+psfit.SparseRegressor(5).fit(*load_diabetes(return_X_y=True))
+psfit.SparseClassifierCV(ks=5).fit(*load_breast_cancer(return_X_y=True))
+print(imported - began, time.perf_counter() - imported)
+"""
+
+
 def startup():
     fit = [SCRIPTS / "psfit", "fit", data_folder() / "hitters.csv", "--target", "Salary", "-k", "7"]
     commands = {
@@ -79,3 +102,18 @@ def startup():
     header("command", "wall time, kernels cached")
     for name, command in commands.items():
         row(name, repeated(partial(output, *command), sized(5, 1))[0])
+    print()
+    header("importing Numba and scikit-learn", "first regression and classifier", "times", "target")
+    runs = []
+    for _ in range(sized(3, 1)):
+        with tempfile.TemporaryDirectory() as empty:
+            runs.append(
+                output("env", f"NUMBA_CACHE_DIR={empty}", sys.executable, "-c", _FIRST_FITS).split()
+            )
+    imports, fits = (Times(map(float, column)) for column in zip(*runs, strict=True))
+    row(
+        imports,
+        fits,
+        f"{fits.median / imports.median:.1f}",
+        verdict(5, fits.median <= 5 * imports.median),
+    )

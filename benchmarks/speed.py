@@ -7,7 +7,8 @@ from benchmarks.measuring import ESTIMATORS, above, header, row, verdict
 from benchmarks.peers import entrants
 from benchmarks.racing import BARE, CAN_KEEP_MEMORY, keeping_memory, race
 
-TARGETS, RIVALS = {"squared": 20, "logistic": 8}, ("psfit", "abess")
+TARGETS, RIVALS = {"squared": 30, "logistic": 15}, ("psfit", "abess")
+TARGETS_WITH_MEMORY_KEPT = {"squared": 10, "logistic": 6}
 # These problems are easy enough for L0Learn without its swaps, which only cost time.
 OTHERS = ("OMP", "L0Learn", "skglm", "skscope")
 
@@ -37,7 +38,8 @@ def _without_page_faults(case):
     runs = {"psfit": case.fit} | entrants(case, ["abess"])
     kept = {name: keeping_memory(run) for name, run in runs.items()}
     ours, peer = race(kept, closely=RIVALS).values()
-    return ours, peer, peer.multiple(ours)
+    target = TARGETS_WITH_MEMORY_KEPT[case.loss]
+    return ours, peer, peer.multiple(ours), verdict(target, peer.ratio(ours) >= target)
 
 
 def headline():
@@ -61,7 +63,7 @@ def headline():
             if CAN_KEEP_MEMORY:
                 memory_kept.append((case.name, loss, *_without_page_faults(case)))
     for titles, rows in (
-        (("problem, seed 0, freed memory kept", "loss", *RIVALS, "times"), memory_kept),
+        (("problem, seed 0, freed memory kept", "loss", *RIVALS, "times", "target"), memory_kept),
         (("problem, seed 0", "loss", "psfit", *OTHERS), against_others),
     ):
         if rows:

@@ -90,6 +90,17 @@ def test_effort_and_seed_steer_the_search():
     assert SparseRegressor(10).fit(X, y).result_.objective < max(objectives)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_high_effort_goes_on_from_normal_effort(seed):
+    X, y = problem("logistic", n=40, p=60, k=6, correlation=0.9, seed=seed)
+    normal, high = (
+        estimator("logistic", 4, effort=e).fit(X, y).result_ for e in ("normal", "high")
+    )
+    steps = [step.objective for step in normal.history[:-1]]
+    assert [step.objective for step in high.history[: len(steps)]] == steps
+    assert high.objective <= normal.objective * (1 + 1e-9)
+
+
 def test_a_time_limit_still_gives_a_whole_model(loss, solver):
     model = estimator(loss, 4, solver=solver, time_limit=1e-9).fit(*problem(loss))
     assert model.result_.status == "time_limit"

@@ -140,7 +140,8 @@ def test_after_the_command_no_fit_compiles(command):
         from psfit.problems.synthetic import planted
 
         data = planted(3000, 900, 5)
-        psfit.SparseRegressorCV(ks=6, cv=2, l2s=0.1, n_threads=2).fit(np.asfortranarray(data.X), data.y)
+        by_columns = np.asfortranarray(data.X)
+        psfit.SparseRegressorCV(ks=6, cv=2, l2s=0.1, n_threads=2).fit(by_columns, data.y)
         psfit.SparseClassifier(3, effort="low").fit(data.X.astype(np.float32), data.y.round() % 3)
         print("done", file=sys.stderr)
     """

@@ -174,8 +174,10 @@ def test_the_true_size_is_found_and_one_standard_error_takes_no_more():
 
 
 def test_noisy_wide_data_gets_real_shrinkage():
-    data = planted(60, 300, 30, snr=0.7, correlation=0.9)
-    assert SparseRegressorCV(ks=12, effort="low").fit(data.X, data.y).l2_ >= 0.1
+    draws = (planted(60, 300, 30, snr=0.7, correlation=0.9, seed=seed) for seed in range(7))
+    ridges = [SparseRegressorCV(ks=12, effort="low").fit(data.X, data.y).l2_ for data in draws]
+    assert min(ridges) >= 0.03
+    assert np.median(ridges) >= 0.3
 
 
 @pytest.mark.parametrize("kind", ["squared", "poisson", "logistic"])

@@ -85,10 +85,10 @@ class _Perspective:
         forced = (self._by_column * out**2)[: self._fixed].sum()
         return out, float(forced + curvature @ (kept**2 / z)) / 2
 
-    def conjugate(self, pull: Floats) -> float:
-        moves = np.clip(pull / self._by_column, *self._box)
-        forced = (moves * (pull - self._by_column * moves / 2))[: self._fixed].sum()
-        _, lengths, reaches = self._cone(pull)
+    def conjugate(self, slope: Floats) -> float:
+        moves = np.clip(slope / self._by_column, *self._box)
+        forced = (moves * (slope - self._by_column * moves / 2))[: self._fixed].sum()
+        _, lengths, reaches = self._cone(slope)
         moves = np.minimum(lengths / self._curvature, reaches)
         gains = np.sort(moves * (lengths - self._curvature * moves / 2))[::-1]
         return float(forced + gains[: self._slots].sum())

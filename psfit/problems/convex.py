@@ -55,11 +55,11 @@ class ConvexModel:
             self.size = stacked.size
             # With a copy of `shared`, no parameter multiplies another, so one compilation serves.
             self._copy = cp.Variable(self.size)
-            self._rho, self._pull = cp.Parameter(nonneg=True), cp.Parameter(self.size)
+            self._rho, self._linear = cp.Parameter(nonneg=True), cp.Parameter(self.size)
             self._off = cp.Parameter(self.size, value=np.zeros(self.size))
             self._held = cp.multiply(self._off, self._copy) == 0
             self._constraints = [*constraints, self._copy == stacked]
-            proximity = self._rho / 2 * cp.sum_squares(self._copy) - self._pull @ self._copy
+            proximity = self._rho / 2 * cp.sum_squares(self._copy) - self._linear @ self._copy
             self._step = cp.Problem(
                 cp.Minimize(self._cost + proximity), self._constraints + [self._held] * sparse
             )
@@ -69,9 +69,9 @@ class ConvexModel:
                 )
             self._reach = cp.Parameter(nonneg=True)
             bounded = [*self._constraints, cp.abs(self._copy) <= self._reach]
-            self._extreme = cp.Problem(cp.Minimize(self._pull @ self._copy), bounded)
-            self._ray = cp.Problem(cp.Minimize(self._pull @ self._copy), self._constraints)
-            distance = cp.sum_squares(self._copy - self._pull)
+            self._extreme = cp.Problem(cp.Minimize(self._linear @ self._copy), bounded)
+            self._ray = cp.Problem(cp.Minimize(self._linear @ self._copy), self._constraints)
+            distance = cp.sum_squares(self._copy - self._linear)
             self._projection = cp.Problem(cp.Minimize(distance), self._constraints)
             self._variables = self._step.variables()
             self._reported = stacked if reported is None else reported
@@ -92,7 +92,7 @@ class ConvexModel:
 
     def proximal(self, centre: Floats, rho: float) -> Floats:
         """`shared` at the minimiser, which is left in the model's variables."""
-        self._rho.value, self._pull.value = rho, rho * centre
+        self._rho.value, self._linear.value = rho, rho * centre
         with _CVXPY:  # agents on threads may share a variable, so read it before another solves
             self._solve(self._step)
             self._value = float(np.asarray(self._cost.value).item())
@@ -128,10 +128,10 @@ class ConvexModel:
                 box[side, entry] = sign * (0.0 if abs(least) < 1e-9 else least - 1e-7 * abs(least))
         return box
 
-    def _aside(self, problem: Any, pull: Floats) -> tuple[float, Floats]:
+    def _aside(self, problem: Any, linear: Floats) -> tuple[float, Floats]:
         """The value and `shared` of another problem. The variables keep the last minimiser."""
         with _CVXPY:
-            kept, self._pull.value = [variable.value for variable in self._variables], pull
+            kept, self._linear.value = [variable.value for variable in self._variables], linear
             try:
                 self._solve(problem)
                 return float(problem.value), np.array(self._copy.value)

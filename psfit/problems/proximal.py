@@ -185,17 +185,17 @@ class SmoothProximal:
 
 
 def curvature_of(proximal: Proximal, value: Callable[[Floats], float], size: int) -> float:
-    """A rough curvature of f, from its fall between a stiff and a loose step about zero."""
+    """A rough curvature of f, from its gain between a stiff and a loose step about zero."""
     curvature, zero = 1.0, np.zeros(size)
     for _ in range(8):
         stiff = proximal(zero, 1e3 * curvature)
         high = value(stiff)
         loose = proximal(zero, curvature / 4)
-        fall, distance = high - value(loose), float((loose - stiff) @ (loose - stiff))
-        if not (fall > 0 and distance > 1e-18 * (stiff @ stiff)):
+        gain, distance = high - value(loose), float((loose - stiff) @ (loose - stiff))
+        if not (gain > 0 and distance > 1e-18 * (stiff @ stiff)):
             return 0.0  # the start is already the minimum, which says nothing
         # A step that rho held back overstates the curvature by 2 rho.
-        curvature, guess = max(2 * fall / distance - curvature / 2, curvature / 30), curvature
+        curvature, guess = max(2 * gain / distance - curvature / 2, curvature / 30), curvature
         if 1 / 3 < curvature / guess < 3:
             break
     return curvature

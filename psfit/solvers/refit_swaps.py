@@ -14,8 +14,8 @@ Support = frozenset[int]
 _BREADTH = {"low": (1, 3), "normal": (2, 12), "high": (5, 60)}
 # With this few groups, a wide search takes few refits.
 _FEW_GROUPS = 24
-# Refits are iterative, so a fall below this share of the objective may be their error.
-_REAL_FALL = 1e-5
+# Refits are iterative, so a gain below this share of the objective may be their error.
+_REAL_GAIN = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class Refit:
     #: Infinite if the support admits no feasible point.
     objective: float
     #: For each group, how steeply it would lower the objective, and how large it is.
-    pulls: Floats
+    gradient_norms: Floats
     sizes: Floats
     #: Whatever else the caller needs.
     solution: Any = None
@@ -65,13 +65,13 @@ class RefitSwaps:
     def descend(self, support: Support, at_zero: float = np.inf) -> Refit:
         """Take the first move that helps, until none does.
 
-        The objective `at_zero`, if known, keeps a large constant in it from hiding real falls.
+        The objective `at_zero`, if known, keeps a large constant in it from hiding real gains.
         """
         best = self.refit(support)
         for _ in self._driver.rounds(10 * len(self._owners) + 1):
             self._driver.record(best.objective)
             scale = min(abs(best.objective), abs(at_zero - best.objective))
-            bar = best.objective - _REAL_FALL * scale if best.objective < np.inf else np.inf
+            bar = best.objective - _REAL_GAIN * scale if best.objective < np.inf else np.inf
             for move in self._moves(best):
                 if self._driver.expired():
                     return best
@@ -104,11 +104,11 @@ class RefitSwaps:
     def _entering(self, at: Refit, *, with_room: bool, barred: int = -1) -> list[int]:
         used = np.bincount(self._owners[sorted(at.support)], minlength=len(self._limits))
         allowed = (used < self._limits)[self._owners] == with_room
-        ranked = np.argsort(-at.pulls, kind="stable")
+        ranked = np.argsort(-at.gradient_norms, kind="stable")
         useful = (
             g
             for g in ranked.tolist()
-            if allowed[g] and at.pulls[g] > 0 and g not in at.support and g != barred
+            if allowed[g] and at.gradient_norms[g] > 0 and g not in at.support and g != barred
         )
         return [group for group, _ in zip(useful, range(self._breadth), strict=False)]
 

@@ -12,8 +12,8 @@ _FIT_OVER_X = 1.4
 _LARGEST_BLOCK, _BLOCKS_UNDER_WAY = 1 << 25, 4
 # Vectors over the rows that a fit holds at once, with the target, weights and rows' places.
 _ROW_VECTORS = 12
-# And those of the sketch by which it screens many columns.
-_SKETCH_VECTORS = 8
+# And those of the gradients that share a pass.
+_GRADIENT_VECTORS = 8
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,6 @@ class Budget:
     def for_columns(self, n_rows: int) -> int:
         """What is then left for copies of columns."""
         taken = (
-            self.least(n_rows) + 8 * _SKETCH_VECTORS * n_rows + 2 * _BLOCKS_UNDER_WAY * self.block
+            self.least(n_rows) + 8 * _GRADIENT_VECTORS * n_rows + 2 * _BLOCKS_UNDER_WAY * self.block
         )
         return int(max(self.total - taken, 0))

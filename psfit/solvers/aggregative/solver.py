@@ -36,10 +36,10 @@ class AggregativeAL(OnGraph):
     graph, drop_rate
         As for `TrackingAL`.
     swaps : bool
-        Trade entries in and out afterwards, each trade confirmed by a refit.
+        Swap entries in and out afterwards, each swap confirmed by a refit.
     tol : float
         The last refit ends when a block of steps lowers the cost by less than this share of its
-        whole fall from x = 0.
+        whole gain from x = 0.
     max_iter : int
         Blocks of steps allowed in each phase. Running out of them warns.
     """
@@ -137,10 +137,10 @@ class _Run:
         v, u, rho = at.x, np.zeros(len(at.x)), _FIRST_PENALTY * tracker.typical
         support, met = frozenset[int](), False
         for _ in range(self._settings.max_iter):
-            at, fall = tracker.improve(
+            at, gain = tracker.improve(
                 at, agent.lower, agent.upper, np.where(counted, rho, 0.0), v - u / rho
             )
-            if fall < 0:
+            if gain < 0:
                 continue
             target = at.x + u / rho
             v = np.clip(target, agent.lower, agent.upper)
@@ -170,14 +170,14 @@ class _Run:
         lower, upper = np.where(allowed, agent.lower, 0.0), np.where(allowed, agent.upper, 0.0)
         converged = False
         for _ in range(self._settings.max_iter):
-            at, fall = tracker.improve(at, lower, upper, nothing, nothing)
-            if converged := 0 <= fall <= tol * abs(tracker.origin.objective - at.objective):
+            at, gain = tracker.improve(at, lower, upper, nothing, nothing)
+            if converged := 0 <= gain <= tol * abs(tracker.origin.objective - at.objective):
                 break
         self.solutions[support] = at.x
-        pulls, sizes = self._by_group(self._pulls(at) ** 2, at.x**2)
-        return Refit(support, at.objective, pulls, sizes, converged=converged)
+        gradient_norms, sizes = self._by_group(self._gradient_norms(at) ** 2, at.x**2)
+        return Refit(support, at.objective, gradient_norms, sizes, converged=converged)
 
-    def _pulls(self, at: Standing) -> Floats:
+    def _gradient_norms(self, at: Standing) -> Floats:
         """The gradient, where the bounds let an entry at zero follow it."""
         blocked = np.where(at.gradient > 0, self._agent.lower, self._agent.upper) == 0
         return np.where(blocked, 0.0, at.gradient)

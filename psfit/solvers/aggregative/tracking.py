@@ -55,7 +55,7 @@ class Tracker:
     def improve(
         self, at: Standing, lower: Floats, upper: Floats, rho: Floats, centre: Floats
     ) -> tuple[Standing, float]:
-        """One block on the cost plus ``sum(rho (x - centre)^2) / 2``; also the fall in that sum.
+        """One block on the cost plus ``sum(rho (x - centre)^2) / 2``; also the gain in that sum.
 
         A block that does not lower it is undone, and later steps are shorter. Collective.
         """
@@ -67,14 +67,14 @@ class Tracker:
             x[:] = self._block(at, lower, upper, rho, centre, reach)
             return np.array([rho @ ((at.x - centre) ** 2 - (x - centre) ** 2) / 2])
 
-        penalty_fall = self._network.sum_of(block, 1)[0]
+        penalty_gain = self._network.sum_of(block, 1)[0]
         after = self.standing(x)
-        fall = at.objective - after.objective + penalty_fall
-        if fall < -1e-13 * abs(at.objective):
+        gain = at.objective - after.objective + penalty_gain
+        if gain < -1e-13 * abs(at.objective):
             self._damping /= 2
-            return at, fall
+            return at, gain
         self._damping = min(1.0, 1.05 * self._damping)
-        return after, max(fall, 0.0)
+        return after, max(gain, 0.0)
 
     def _block(
         self, at: Standing, lower: Floats, upper: Floats, rho: Floats, centre: Floats, reach: float

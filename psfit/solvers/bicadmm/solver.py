@@ -27,8 +27,8 @@ class BiCADMM:
     route : "consensus" or "auto"
         "consensus" iterates across the ranks: a local proximal step, one all-reduce and the
         bilinear step. "auto" iterates on the working set's Gram block, which costs no messages.
-        Since perturbation finds what the iteration would, "auto" then leaves it out, unless the
-        effort is high or one of the iteration's own settings is given.
+        Since perturbation finds what the iteration would, "auto" then leaves it out, unless
+        `perturb` is off or one of the iteration's own settings is given.
     working_set : bool
         Iterate on the most promising columns, and add others as they are found to help.
     swaps : bool
@@ -94,7 +94,7 @@ class BiCADMM:
     def _run(self, problem: Problem, comm: Communicator, driver: Driver) -> Run:
         swaps = self.swaps and can_swap(problem)
         on_gram = self.route == "auto" and swaps
-        asked = self._schedule() != _USUAL or driver.control.effort == "high"
+        asked = self._schedule() != _USUAL
         admm = not (on_gram and self.perturb) or asked
         parts = Parts(self.working_set, admm, on_gram, swaps, swaps and self.perturb)
         return Run(self, self._schedule(), parts, problem, comm, driver)

@@ -152,8 +152,10 @@ class ConvexRun:
         x[chosen.columns] = iteration.state.z
         total = comm.sum_of(lambda: np.append(model.slopes(), model.value()), model.size + 1)
         objective = total[-1] if apart <= _APART else np.inf
-        pulls, sizes = (sparsity.lengths(vector[sparsity.columns]) for vector in (total[:-1], x))
-        return Refit(support, float(objective), pulls, sizes, x, apart <= 100 * tol)
+        gradient_norms, sizes = (
+            sparsity.lengths(vector[sparsity.columns]) for vector in (total[:-1], x)
+        )
+        return Refit(support, float(objective), gradient_norms, sizes, x, apart <= 100 * tol)
 
 
 def _on_columns(proximal: Proximal, columns: Indices, size: int) -> Proximal:

@@ -48,10 +48,10 @@ class GramObjective:
     def tangent(self, x: Floats, places: Indices) -> Minorant:
         used = np.flatnonzero(x)
         self.spent += 2e4 + len(used) * len(x)
-        pull = x @ self.gram if 3 * len(used) > len(x) else x[used] @ self.gram[used]
-        pull -= self.curvature * x
-        constant = self.constant - float(x @ pull) / 2 - uncertainty(x)
-        return Minorant(constant, pull - self.linear, self.curvature)
+        product = x @ self.gram if 3 * len(used) > len(x) else x[used] @ self.gram[used]
+        product -= self.curvature * x
+        constant = self.constant - float(x @ product) / 2 - uncertainty(x)
+        return Minorant(constant, product - self.linear, self.curvature)
 
     def hessian(self, x: Floats, places: Indices) -> Floats:
         block = self.block(places)

@@ -46,7 +46,7 @@ class LeastSquares:
         return perspective_verdict(self.objective, node, aim)
 
     def _all_allowed(self, node: Node, aim: Aim) -> Verdict | None:
-        """The fit on every allowed column, and what each free group's exit would cost it."""
+        """The fit on every allowed column, and each free group's drop cost."""
         objective, sparsity = self.objective, self.objective.sparsity
         places = sparsity.entries(node.allowed)
         wanted = len(places) <= _CHEAP_COLUMNS or (self._is_weak() and node.slots > 1)
@@ -55,20 +55,20 @@ class LeastSquares:
         objective.spend(_factor_cost(len(places)))
         block, linear = objective.block(places), objective.linear[places]
         factor = Cholesky(block)
-        coef, root, exits = factor(linear), factor.inverse_root(), np.zeros(len(places))
-        exits[factor.kept] = coef[factor.kept] ** 2 / (2 * np.einsum("ij,ij->j", root, root))
-        if sparsity.grouped:  # a group's exit costs at least that of any of its columns
+        coef, root, drop_costs = factor(linear), factor.inverse_root(), np.zeros(len(places))
+        drop_costs[factor.kept] = coef[factor.kept] ** 2 / (2 * np.einsum("ij,ij->j", root, root))
+        if sparsity.grouped:  # a group's drop cost is at least any of its columns'
             sizes = sparsity.sizes[node.allowed]
-            exits = np.maximum.reduceat(exits, np.cumsum(sizes) - sizes)
-        exits = exits[len(node.inside) :]
+            drop_costs = np.maximum.reduceat(drop_costs, np.cumsum(sizes) - sizes)
+        drop_costs = drop_costs[len(node.inside) :]
         bound = objective.constant - float(coef @ linear) / 2 - uncertainty(coef)
         if len(factor.kept) < len(places):
             # Another column may stand in for one that leaves.
             sure = objective.is_noise(np.delete(block @ coef - linear, factor.kept))
-            return Verdict(bound if sure else -np.inf, sizes=exits)
-        without = bound + exits * (1 - 1e-13 * float(np.abs(root).max()) ** 2)
+            return Verdict(bound if sure else -np.inf, sizes=drop_costs)
+        without = bound + drop_costs * (1 - 1e-13 * float(np.abs(root).max()) ** 2)
         # Of the slots + 1 most costly groups, one must leave.
-        return Verdict(float(np.sort(without)[-node.slots - 1]), without=without, sizes=exits)
+        return Verdict(float(np.sort(without)[-node.slots - 1]), without=without, sizes=drop_costs)
 
     def _all_within_bounds(self, node: Node, aim: Aim) -> Verdict | None:
         size = self._columns_in(node.allowed)

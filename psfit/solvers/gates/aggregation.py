@@ -29,8 +29,8 @@ class Aggregation:
         for rows, share, rng in answering(SINGLE * (len(total) - 1)):
             z, dz = gates.sample(logits, rng)
             z = model.spread(z)
-            pull = clients.batch(rows, self._batch_size, rng).gradient(weights * z, model.ridge)
-            own = np.concatenate([[1.0], pull * z, model.by_gate(pull * weights) * dz])
+            gradient = clients.batch(rows, self._batch_size, rng).gradient(weights * z, model.ridge)
+            own = np.concatenate([[1.0], gradient * z, model.by_gate(gradient * weights) * dz])
             total += share * own.astype(np.float32)
             clients.count(SINGLE * len(own))
         return total

@@ -17,8 +17,8 @@ _MEMBERS = 2
 _ENTERING = 0.95
 # Gates enter and leave the model this often over a whole run, but only in this share of it.
 _INTAKES, _OPEN_UNTIL = 20, 0.8
-# The loss may pull on a logit at most this many times as hard as the constraint.
-_HARDEST_PULL = 30.0
+# The loss's gradient in a logit may be at most this many times the constraint's.
+_STEEPEST = 30.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class Averaging:
         self._entering = gates.logit_at(_ENTERING)
         self._weights, self._logits = model.start(), np.full(model.n_gates, self._entering)
         size = min(_MEMBERS * model.budget + 2, model.n_gates)
-        self._members = top_k(model.first_pulls, size)
+        self._members = top_k(model.first_slopes, size)
         multiplier = 0.03 * model.curvature * model.scale**2
         self.limit = gates.Limit(
             _ENTERING * size, min(model.budget, _ENTERING * size), n_rounds, 1.0, multiplier
@@ -96,13 +96,13 @@ class Averaging:
         model, members, z = self._model, request.members, np.ones(self._model.n_gates)
         z[members], dz = gates.sample(logits, rng)
         z = model.spread(z)
-        pull, descent, bend = batch.descent(weights * z, z, model.ridge)
+        gradient, descent, bend = batch.descent(weights * z, z, model.ridge)
         squared = float(descent @ descent)
         length = request.weight_rate * squared / (bend + model.curvature * squared + 1e-300)
-        # In units of the constraint's own pull, which needs no memory of earlier gradients.
+        # In units of the constraint's own gradient, which needs no memory of earlier gradients.
         unit = request.multiplier * gates.activity_slope(logits)
         logits -= request.logit_rate * np.clip(
-            1 + model.by_gate(pull * weights)[members] * dz / unit, -_HARDEST_PULL, _HARDEST_PULL
+            1 + model.by_gate(gradient * weights)[members] * dz / unit, -_STEEPEST, _STEEPEST
         )
         weights[:] = model.clipped(weights - length * descent)
         return length

@@ -19,11 +19,11 @@ class GatedModel:
         self.ridge = problem.ridge_in_theta(sparsity.columns)
         self.curvature = curvature + float(np.median(problem.ridge[sparsity.columns]))
         #: For each gate, the length of its gradient without features.
-        self.first_pulls = self._free.lengths(problem.null_gradient[self._free.columns])
+        self.first_slopes = self._free.lengths(problem.null_gradient[self._free.columns])
         #: A typical coefficient: that of one of the best k columns, each taken alone.
-        pulls = np.sort(np.abs(problem.null_gradient[sparsity.columns]))[-sparsity.k :]
-        self.scale = float(np.sqrt(np.mean(pulls**2))) / self.curvature
-        self._first = -problem.null_gradient[sparsity.columns] / (pulls.max(initial=0) or 1)
+        slopes = np.sort(np.abs(problem.null_gradient[sparsity.columns]))[-sparsity.k :]
+        self.scale = float(np.sqrt(np.mean(slopes**2))) / self.curvature
+        self._first = -problem.null_gradient[sparsity.columns] / (slopes.max(initial=0) or 1)
 
     def start(self) -> Floats:
         """The weights of the model without features."""

@@ -23,8 +23,8 @@ class Variant(Protocol):
     def first_penalty(self, comm: Communicator) -> float:
         """A penalty on the scale of the agents' curvature. Collective."""
 
-    def step(self, pull: Floats, weight: float) -> Floats:
-        """The agent's copy ``argmin g(x) + weight |x|^2 / 2 - (pull + share)'x``."""
+    def step(self, linear: Floats, weight: float) -> Floats:
+        """The agent's copy ``argmin g(x) + weight |x|^2 / 2 - (linear + share)'x``."""
 
     def project(self, y: Floats) -> Floats:
         """The nearest vector that a fusion centre may hold."""
@@ -54,8 +54,8 @@ class Decision:
         problem = self._problem
         return problem.evaluate(x)[0] if problem.smooth else problem.model.value()
 
-    def step(self, pull: Floats, weight: float) -> Floats:
-        return self._proximal(pull / weight, weight)
+    def step(self, linear: Floats, weight: float) -> Floats:
+        return self._proximal(linear / weight, weight)
 
     def project(self, y: Floats) -> Floats:
         return y
@@ -99,9 +99,9 @@ class Prices:
         model = self._problem.model
         return 1 / _mean_curvature(comm, model.proximal, lambda _: model.value(), self.size)
 
-    def step(self, pull: Floats, weight: float) -> Floats:
-        self._used = self._problem.model.proximal(-pull, 1 / weight)
-        return (self._used + pull) / weight
+    def step(self, linear: Floats, weight: float) -> Floats:
+        self._used = self._problem.model.proximal(-linear, 1 / weight)
+        return (self._used + linear) / weight
 
     def project(self, y: Floats) -> Floats:
         return np.where(self._inequality, np.maximum(y, 0), y)

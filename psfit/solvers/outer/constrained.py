@@ -43,9 +43,9 @@ class _OnSupport(Decision):
         self._penalty = self._penalty or super().first_penalty(comm)
         return self._penalty
 
-    def step(self, pull: Floats, weight: float) -> Floats:
-        x = super().step(pull, weight)
-        self.touch = x, self._problem.model.value(), pull - weight * x
+    def step(self, linear: Floats, weight: float) -> Floats:
+        x = super().step(linear, weight)
+        self.touch = x, self._problem.model.value(), linear - weight * x
         return x
 
     def project(self, y: Floats) -> Floats:

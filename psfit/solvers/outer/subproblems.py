@@ -41,8 +41,10 @@ class Cut:
 
     def linearised(self) -> Minorant:
         """Its tangent at the point."""
-        own, pull = self.minorant, self.minorant.curvature * self.point
-        return Minorant(own.constant - float(pull @ self.point) / 2, own.linear + pull, 0 * pull)
+        own, shrinkage = self.minorant, self.minorant.curvature * self.point
+        return Minorant(
+            own.constant - float(shrinkage @ self.point) / 2, own.linear + shrinkage, 0 * shrinkage
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -130,6 +130,8 @@ class Restarts:
                     seed=1 + (self.seed * 100_003 + number) * _MIXER % 2**64 // 2**33 % (2**31 - 2),
                     tries=QUICK_TRIES,
                     patience=self.effort.patience,
+                    slight=self.effort.slight,
+                    persistence=self.effort.persistence,
                     limit=limit,
                 )
                 best = state.theta[BEST].copy(), state.chosen[BEST].copy(), state.values[BEST]

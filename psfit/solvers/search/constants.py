@@ -26,7 +26,7 @@ class Effort:
     #: stands out; where much is at stake; and where the local optima prove to lie far apart.
     least: float
     again: float
-    rugged: float
+    at_stake: float
     most: float
     #: The work for a lower bound, besides a tenth of the search's.
     proof: float

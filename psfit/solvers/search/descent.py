@@ -151,7 +151,7 @@ def _predict(s: State, group: int, j: int) -> None:
 
 @compiled
 def _correct(s: State, place: int, cost: float) -> None:
-    """Take this as a member's drop cost. The model's is far too low for one that nearly separates."""
+    """Take this as a member's drop cost. The model's is too low where a column nearly separates."""
     group = s.members[place]
     if s.costs[place] > 0 and cost > 0:
         s.corrections[group] = smaller(

@@ -238,7 +238,7 @@ def _minimise(s: State, accuracy: float, cutoff: float) -> float:
             break
         _accept(s, s.softmax > 0 or not renew or s.request.n_hessians < s.q)
         value, previous, age = trial, decrement, 0 if renew else age + 1
-    # Rounding, or a direction that is all but flat, has stopped it. The gradient may still be small.
+    # Rounding or a nearly flat direction has stopped it, but the gradient may still be small.
     steepness, enough = 0.0, TIE * abs(value) + 1e-14 * abs(s.null_value)
     for i in range(size):
         slope = s.vectors[SLOPE, i] * s.vectors[FREE, i]

@@ -52,10 +52,10 @@ class Search:
         draft: bool = False,
     ) -> None:
         self.sums, self._driver, self._ks, self._draft = sums, sums.driver, ks, draft
-        self._effort, self._rows = (
-            c.EFFORTS[sums.driver.control.effort],
-            range(SIZES, SIZES + len(ks)),
-        )
+        # High effort goes on from where normal effort ends, and so is never worse.
+        name = sums.driver.control.effort
+        self._efforts = [c.EFFORTS[each] for each in ["normal"] * (name == "high") + [name]]
+        self._effort, self._rows = self._efforts[0], range(SIZES, SIZES + len(ks))
         self._all, self._seeds = (
             sums.problem.by_feature,
             count(sums.driver.control.seed % 2**31 * 1000),
@@ -117,6 +117,7 @@ class Search:
         """Swap, and bring in the groups that the gradient favours, until neither helps."""
         with self._driver.phase("swaps"):
             before = self.sums.work.spent
+            self._effort = self._efforts[0]
             self._extend_for(self._descend(self._rows, c.QUICK_TRIES))
             self._descent_work = self.sums.work.spent - before
         # The groups that are best on their own make a second start, far from forward selection's.
@@ -134,8 +135,24 @@ class Search:
             self._origins[-1] = TRIAL
             self._extend_for(self._descend([], c.QUICK_TRIES))
 
-    def verify(self, width: float = 0.0) -> None:
-        """Descend with all the effort's tries, among as many groups as it or `width` affords."""
+    def verify(self) -> None:
+        """Descend with all the effort's tries, among as many groups as it affords."""
+        for effort in self._efforts:
+            self._effort = effort
+            self._verify(0.0)
+
+    def perturb(self, share: float = 1.0, indices: list[int] | None = None) -> None:
+        """Restart for a short while, `verify`, and go on where that promises much.
+
+        The sizes at these `indices` have this `share` of one fit's effort between them.
+        """
+        indices = list(range(len(self._ks))) if indices is None else indices
+        with self._driver.phase("perturbation"):
+            for effort in self._efforts:
+                self._effort = effort
+                self._perturb([self._restarts(index, share / len(self._ks)) for index in indices])
+
+    def _verify(self, width: float) -> None:
         size, now = self._affordable(max(width, self._effort.width), 0), len(self.working.sparsity)
         widens = now < len(self._all) and size >= min(2 * now, len(self._all))
         with self._driver.phase("swaps"):
@@ -144,38 +161,31 @@ class Search:
             if widens or self._upwards.any() or not self.working.state.exact:
                 self._extend_for(self._descend(self._rows, self._effort.tries))
 
-    def perturb(self, share: float = 1.0, indices: list[int] | None = None) -> None:
-        """Restart for a short while, `verify`, and go on where that promises much.
-
-        The sizes at these `indices` have this `share` of one fit's effort between them.
-        """
-        indices = list(range(len(self._ks))) if indices is None else indices
-        restarts = [self._restarts(index, share / len(self._ks)) for index in indices]
-        with self._driver.phase("perturbation"):
-            self._mark([each.row for each in restarts if each.run(self.working, briefly=True)])
-            before = self.working
-            self.verify(c.DESCENT_SHARE * sum(each.budget for each in restarts))
-            anew = self.working is not before
-            if gained := [each.row for each in restarts if each.run(self.working, anew=anew)]:
-                self._mark(gained)
-                self._extend_for(sorted({*gained, *self._descend(gained, self._effort.tries)}))
+    def _perturb(self, restarts: list[Restarts]) -> None:
+        self._mark([each.row for each in restarts if each.run(self.working, briefly=True)])
+        before = len(self.working.sparsity)
+        self._verify(c.DESCENT_SHARE * sum(each.budget for each in restarts))
+        anew = len(self.working.sparsity) > before
+        if gained := [each.row for each in restarts if each.run(self.working, anew=anew)]:
+            self._mark(gained)
+            self._extend_for(sorted({*gained, *self._descend(gained, self._effort.tries)}))
 
     def _restarts(self, index: int, share: float) -> Restarts:
         effort, row, k = self._effort, self._rows[index], self._ks[index]
-        brief, rugged = effort.least * min(max(share, c.LEAST_SHARE), 1.0), 0.0
+        brief, longer = effort.least * min(max(share, c.LEAST_SHARE), 1.0), 0.0
         if not self.stands_out(index):
             again = min(effort.again * self._descent_work, 5 * effort.persistence)
             brief += again * share / len(self._ks) ** 0.5
             # One more group's gain is about what separates local optima, and so what is at stake.
             stake = self._add_gains[row] / (abs(self.working.state.values[row]) + 1e-300)
-            rugged = effort.rugged * min(stake / c.HIGH_STAKE, 1.0) ** 2 * min(share, 1.0)
+            longer = effort.at_stake * min(stake / c.HIGH_STAKE, 1.0) ** 2 * min(share, 1.0)
         most = effort.most * min(share, 1.0) * min(k / c.HARD_SIZE, 1.0) ** 3
         # A restart begins with a tableau of its own.
         state, prices = self.working.state, self.sums.work
         size = self._all.widest_support
-        if brief + rugged < state.m * size * (size / 4 + (not state.quadratic) * prices.per_entry):
-            brief = rugged = 0.0
-        return Restarts(row, next(self._seeds), effort, brief, brief + rugged, most)
+        if brief + longer < state.m * size * (size / 4 + (not state.quadratic) * prices.per_entry):
+            brief = longer = 0.0
+        return Restarts(row, next(self._seeds), effort, brief, brief + longer, most)
 
     def _mark(self, rows: list[int]) -> None:
         """Have the neighbouring sizes start from these fits in the next descent."""
@@ -186,6 +196,8 @@ class Search:
         for row in rows:
             if self._origins[row] < 0:
                 self._origins[row] = row
+        effort, state = self._effort, self.working.state
+        state.slight, state.persistence = effort.slight, effort.persistence / len(self._ks) ** 0.5
         self._gained[:], both_ways = 0, self.working.state.exact or not self._draft
         self.sums.work.spent += self.working.run(
             task=DESCEND, tries=tries, both_ways=both_ways, limit=np.inf
@@ -258,7 +270,7 @@ class Search:
             whole = np.sqrt((now * widths) ** 2 + 2 * work / prices.per_entry)
             columns = min(columns, max(whole, c.CHEAP_ROW / prices.height))
         entries = prices.height * len(self._all.columns)
-        if not now and entries > c.SMALL_X and self._driver.control.effort != "high":
+        if not now and entries > c.SMALL_X and self._effort is not c.EFFORTS["high"]:
             columns = min(columns, max(c.SMALL_X / 2, c.COPIED_SHARE * entries) / prices.height)
         return int(columns / widths)
 

@@ -137,7 +137,7 @@ def _sweep(s: State, row: int, sign: float, first: int, last: int) -> None:
 
 @compiled
 def _add_pending(s: State) -> None:
-    """Add the pending columns that are independent. Together they read the other rows only twice."""
+    """Add the pending columns that are independent. They share two reads of the other rows."""
     base, factors, count, kept = s.q + s.size, s.factors_of_rows, s.n_pending, 0
     if not count:
         return

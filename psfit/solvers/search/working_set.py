@@ -14,7 +14,6 @@ from psfit.solvers.search import restarts
 from psfit.solvers.search.constants import (
     CACHED_ENTRIES,
     CHEAP_ROW,
-    EFFORTS,
     GRACE,
     HESSIAN_ENTRIES,
     MEMORY,
@@ -131,7 +130,6 @@ class WorkingSet:
         state, request, problem = self.state, self.state.request, self.sums.problem
         m, q, size, widest = state.m, state.q, len(request.point.places), request.widest
         k, cached = self._lead + self.sparsity.k, CACHED_ENTRIES // m * problem.quadratic
-        effort = EFFORTS[self.sums.driver.control.effort]
         capacity = min(m, max(2 * size + SPARE_GROUPS, cached))
         request.set(
             centre=Coefficients(places=np.empty(size, np.intp), theta=np.empty(q * size)),
@@ -141,8 +139,6 @@ class WorkingSet:
         )
         state.set(
             keys=_keys(state.n_groups.bit_length()),
-            slight=effort.slight,
-            persistence=effort.persistence / self.n_sizes**0.5,
             entering=np.empty(k, np.intp),
             factors_of_rows=np.empty((PANEL, q + size + PANEL)),
             held=np.zeros(state.n_groups),
