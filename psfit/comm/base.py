@@ -3,7 +3,7 @@
 import copy
 import pickle
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -28,6 +28,10 @@ class Traffic:
     #: Where they apply: the parts "within nodes" and "between nodes", and what would pass between
     #: a server and this rank's "clients", in both directions.
     levels: dict[str, "Traffic"] = field(default_factory=dict)
+
+    def __copy__(self) -> "Traffic":
+        levels = {name: copy.copy(level) for name, level in self.levels.items()}
+        return Traffic(self.rounds, self.bytes, levels)
 
 
 @dataclass(frozen=True)
@@ -251,15 +255,18 @@ class Communicator:
             self.subgroups = (*self.subgroups, Subgroup(self, *self.subgroups))
         return self.subgroups[-1]
 
-    @contextmanager
-    def agreed(self) -> Iterator[None]:
+    def agreed(self) -> AbstractContextManager[None]:
         """Make an error in the block, on any rank, the same error on every rank.
 
         The block itself may communicate only through `subgroups`.
         """
+        return nullcontext() if self.size == 1 else self._agreed()
+
+    @contextmanager
+    def _agreed(self) -> Iterator[None]:
         with self.caught() as failures:
             yield
-        if self.size > 1 and self.sum(np.array([float(len(failures))]))[0]:
+        if self.sum(np.array([float(len(failures))]))[0]:
             raise self.shared_error(*failures)
 
     def from_rank_0(self, compute: Callable[[], T]) -> T:

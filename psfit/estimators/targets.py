@@ -139,7 +139,8 @@ def finite_numbers(name: str, values: Any) -> Floats:
         numbers = np.array(values, dtype=np.float64, order="C")
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must hold real numbers: {error}") from error
-    if len(bad := np.argwhere(~np.isfinite(np.atleast_1d(numbers)))):
+    if not np.isfinite(numbers).all():
+        bad = np.argwhere(~np.isfinite(np.atleast_1d(numbers)))
         value = np.atleast_1d(numbers)[tuple(bad[0])]
         raise ValueError(non_finite_message(name, value, f"row {bad[0, -1]}"))
     return numbers
@@ -163,7 +164,9 @@ def one_per_row(name: str, values: Any, n_rows: int) -> Floats:
 
 def checked_weights(sample_weight: Any, n_rows: int) -> Floats:
     """One weight for each row, none negative."""
-    weights = one_per_row("sample_weight", 1.0 if sample_weight is None else sample_weight, n_rows)
+    if sample_weight is None:
+        return np.ones(n_rows)
+    weights = one_per_row("sample_weight", sample_weight, n_rows)
     if (weights < 0).any():
         raise ValueError(f"sample_weight is negative at row {np.argmax(weights < 0)}")
     return weights

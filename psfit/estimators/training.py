@@ -160,7 +160,7 @@ class Training:
 
     def chosen(self, used: np.ndarray) -> np.ndarray:
         """The columns in a model whose coefficients are nonzero on those `used`."""
-        return np.union1d(used, np.array(self.spec.forced, np.intp))
+        return np.union1d(used, self.spec.forced) if len(self.spec.forced) else used
 
     def model(self, result: Result) -> Model:
         """The model of a result."""

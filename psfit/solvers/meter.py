@@ -50,7 +50,7 @@ class Meter:
             "gpu": _since(self._gpu, gpu_joules(self._device)),
         }
         result.phases, result.device = dict(phases), self._device.name
-        result.traffic = copy.deepcopy(self._comm.traffic)
+        result.traffic = copy.copy(self._comm.traffic)
 
     def _outside_exchanges(self) -> float:
         clock = self._comm.clock

@@ -62,6 +62,8 @@ class CheapProof:
         self._sums, self._driver, self.working = sums, driver, working
         self._n_fits, self._stands_out = n_fits, stands_out
         self._gram: GramObjective | None = None
+        #: Once the dual bound is useless at one size, it is not tried at larger ones.
+        self._useless = False
         self._base = EFFORTS[driver.control.effort].proof
 
     @cached_property
@@ -88,12 +90,13 @@ class CheapProof:
         problem = self._sums.problem
         if len(fit.ids) == k and k in (problem.sparsity.n_forced, len(problem.sparsity)):
             return fit, max(fit.lower, problem.least_objective)
-        if self._driver.timed_out:
+        if self._driver.timed_out or self._useless:
             return fit, problem.least_objective
         bound = problem.least_objective
         if not self.has_gram():
             with self._driver.phase("bound"):
                 bound = self._dual_bound(fit, k)
+            self._useless = bound <= problem.least_objective
             if not (self._base and bound >= fit.objective * (1 - _HOPELESS_GAP)):
                 return fit, bound
         sums, sparsity = self._sums, replace(self._rows.sparsity, k=k)

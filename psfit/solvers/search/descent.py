@@ -9,6 +9,7 @@ from psfit.solvers.search.constants import (
     ROUGHLY,
     SKIP_CHANCE,
     SPARE_ROWS,
+    STALE,
     TRUSTED,
 )
 from psfit.solvers.search.gains import drop_cost, first_above, largest, score, take_out
@@ -123,6 +124,8 @@ def _confirm(s: State, predicted: float, moves: int) -> bool:
     s.stride = larger(s.stride, 2 * moves) if trusted else larger(moves // 4, 1)
     if s.values[TRIAL] < cutoff:
         copy_fit(s, CURRENT, TRIAL)
+        if abs(value - s.values[TRIAL] - predicted) > STALE / 3 * abs(value) and not s.quadratic:
+            s.has_hessian = 0  # the surprise shows that it has changed
     return s.values[TRIAL] < cutoff
 
 
@@ -204,7 +207,7 @@ def _try_single_moves(s: State) -> bool:
         if _confirm(s, predicted, 1):
             return True
         error = best + s.values[TRIAL] - s.value
-        if group >= 0 and 2 * error > s.costs[place] and not s.measured[group]:
+        if group >= 0 and 2 * error > s.costs[place]:
             _correct(s, place, s.costs[place] + error)
             continue
         tries += 1

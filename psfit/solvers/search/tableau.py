@@ -243,6 +243,9 @@ def _expand(s: State) -> None:
     if not s.quadratic:
         gather(s, CURRENT, request.centre)
         _forget_rows(s)
+        fill(s.measured, 0.0, s.n_groups * (not s.softmax))
+        for group in range(s.n_groups * (not s.softmax)):  # only an old Hessian overstates a cost
+            s.corrections[group] = larger(s.corrections[group], 1.0)
     per_column = s.per_column + s.per_diagonal + (s.q + request.widest) * s.per_entry
     ask(s, EXPANSION, 0.0 if s.quadratic else s.per_evaluation + s.m * per_column)
     assign(flat(s.gradient), 1.0, request.gradient, s.q * s.m)
