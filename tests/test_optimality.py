@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
+from scipy.optimize import nnls
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.preprocessing import StandardScaler
 
@@ -76,6 +77,16 @@ def test_a_noisy_copy_gives_way_to_its_original(loss, seed):
     assert model.fit(np.hstack([noisy, 0 * data.X]), data.y).support_[:20].all()
     best = objective_on(20 + np.flatnonzero(data.coef), X, data.y, loss, model.l2)
     assert model.fit(X, data.y).result_.objective <= best * (1 + 1e-9)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_groups_whose_gain_the_bounds_forbid_do_not_crowd_out_one_that_helps(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(300, 400))
+    y = 1.8 * X[:, 399] - X[:, :320:4].sum(axis=1) + rng.normal(size=300)
+    model = SparseRegressor(1, feature_groups=np.arange(400) // 4, bounds=(0, None)).fit(X, y)
+    lengths = [nnls(part - part.mean(axis=0), y - y.mean())[1] for part in np.hsplit(X, 100)]
+    assert model.result_.objective == pytest.approx(min(lengths) ** 2 / 600)
 
 
 def test_recovers_a_planted_support_through_a_working_set(loss, solver):

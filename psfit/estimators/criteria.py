@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from psfit.solvers.result import Compact
 
 # Below this share of the loss without features, a fit is perfect and its logarithm is rounding.
 _PERFECT = 1e-20
+# Beyond this many coefficients, several outputs share one Hessian for their degrees of freedom.
+_LARGEST_EXACT = 100
 
 
 @dataclass(frozen=True)
@@ -59,21 +62,28 @@ def candidates(
     found = []
     for compact in path:
         columns = (q * compact.rows[:, None] + np.arange(q))[compact.result.coef != 0]
-        size = local.n_intercepts + len(columns)
+        own, copies, ridge = local, 1.0, l2 * problem.ridge_shape[columns]
+        if q > 1 and len(columns) > _LARGEST_EXACT:
+            own, copies = local.one_output(), len(columns) / len(compact.rows) - problem.softmax
+            columns, ridge = compact.rows, l2 * problem.ridge_shape[q * compact.rows]
+        size = own.n_intercepts + len(columns)
         formed = bool(len(columns)) and size <= LARGEST_FACTOR
 
-        def sums(columns: np.ndarray = columns, formed: bool = formed) -> Floats:
+        def sums(own: Any = own, columns: np.ndarray = columns, formed: bool = formed) -> Floats:
             eta = next(etas)
             value, _, curvature = local.terms_at(eta)
             parts = [(local.terms_at(eta, 0.0)[0] if problem.smoothing else value)[None]]
             if formed:
-                parts.append(local.restrict(columns, None).hessian(curvature).ravel())
+                curvature = curvature if own is local else curvature.shared()
+                parts.append(own.restrict(columns, None).hessian(curvature).ravel())
             return problem.device.get(problem.device.xp.concatenate(parts))
 
         total, df = comm.sum_of(sums, 1 + formed * size * size), float(size)
         if formed:
-            ridge = np.append(np.zeros(local.n_intercepts), l2 * problem.ridge_shape[columns])
-            df = _effective(total[1:].reshape(size, size), ridge)
+            df = _effective(
+                total[1:].reshape(size, size), np.append(np.zeros(own.n_intercepts), ridge)
+            )
+        df *= copies
         df += q * (ready.spec.fit_intercept and local.loss.quadratic)
         loss, deviance = float(total[0]), 2 * n * float(total[0])
         if local.loss.has_dispersion:

@@ -28,12 +28,17 @@ def cross_validate(
     for train, test in splits:
         late = comm.broadcast(bool(scores) and ready.driver.expired())
         if late:
-            cause = "Ctrl-C" if comm.broadcast(ready.driver.interrupted) else "The time limit"
-            notes.append(f"{cause} ended the choice after {tried} of {len(splits)} folds.")
+            notes.append(f"{_cause(ready)} ended the choice after {tried} of {len(splits)} folds.")
             break
         tried += 1
         name = ready.driver.checkpoint and f"fold {fingerprint(ready, train, test)} {digest(plan)}"
         own, used = ready.driver.stage(name or "", comm, partial(_fold, ready, plan, train, test))
+        if comm.broadcast(
+            bool(scores) and ready.driver.timed_out
+        ):  # its larger sizes were not reached
+            tried -= 1
+            notes.append(f"{_cause(ready)} ended the choice after {tried} of {len(splits)} folds.")
+            break
         if np.isfinite(own).any():
             scores.append(np.where(np.isfinite(own), own, np.nan).reshape(len(plan.l2s), -1))
             columns.append(used)
@@ -43,6 +48,10 @@ def cross_validate(
     if len(scores) < tried:
         notes.append(f"{tried - len(scores)} of {tried} folds were left out: {_NEEDS}.")
     return np.array(scores), np.unique(np.concatenate(columns)), notes
+
+
+def _cause(ready: Training) -> str:
+    return "Ctrl-C" if ready.comm.broadcast(ready.driver.interrupted) else "The time limit"
 
 
 def _fold(ready: Training, plan: PathPlan, train: Floats, test: Floats) -> tuple[Floats, Indices]:

@@ -21,6 +21,8 @@ from psfit.solvers.result import Compact
 FITS_IN_A_CHOICE = 20
 # Numbers that were stored with four digits or more leave less than this share of the loss.
 _ROUNDING = 1e-6
+# The share of a time limit that is kept for the final path, or for the criterion.
+_TIME_TO_FINISH = 1 / 3
 # Ridges from none to strong, for losses whose curvature is about 1 and for those of classes.
 _RIDGES = (0.0, 0.003, 0.03, 0.1, 0.3, 1.0)
 _CLASS_RIDGES = (1e-4, 1e-3, 0.01, 0.1)
@@ -98,7 +100,8 @@ def choose(
     plan, notes = PathPlan(ks, l2s[::-1], share=1 / len(l2s)), list[str]()
     validation = Validation(choice.name, np.array(ks), np.array(l2s), np.zeros(0))
     if choice.name == "cv":
-        by_fold, columns, notes = cross_validate(ready, plan, folds(ready, choice.cv, groups))
+        with ready.driver.leaving(_TIME_TO_FINISH):
+            by_fold, columns, notes = cross_validate(ready, plan, folds(ready, choice.cv, groups))
         by_fold = by_fold[:, ::-1]
         with np.errstate(invalid="ignore"):
             errors = by_fold.std(axis=0) / np.sqrt(max(len(by_fold) - 1, 1))
@@ -107,7 +110,8 @@ def choose(
         )
         problem = problem_for(ready, plan)
     else:
-        paths = fit_paths(ready, plan, problem := problem_for(ready, plan))
+        with ready.driver.leaving(_TIME_TO_FINISH):
+            paths = fit_paths(ready, plan, problem := problem_for(ready, plan))
         paths, columns = paths[::-1], used_columns([each for path in paths for each in path])
         validation = replace(validation, scores=_by_criterion(ready, problem, choice, l2s, paths))
     constant_but_forced = ready.n_forced - problem.sparsity.n_forced

@@ -48,6 +48,8 @@ class Driver:
         #: On every rank, if there is a checkpoint.
         self.checkpoint: CheckpointState | None = None
         self._deadline = self._expired_at = np.inf
+        #: Whether a block that was `leaving` time has been cut short.
+        self.cut_early, self._reserve = False, 0.0
         self._began = self._switched = time.perf_counter()
         self._phase = ""
 
@@ -71,7 +73,10 @@ class Driver:
 
     def seconds_left(self) -> float:
         """By this rank's clock; infinite without a limit."""
-        return min(self.control.time_limit or np.inf, self._deadline) - self.elapsed()
+        return (
+            min((self.control.time_limit or np.inf) - self._reserve, self._deadline)
+            - self.elapsed()
+        )
 
     @contextmanager
     def interruptible(self, time_limit: float | None) -> Iterator[None]:
@@ -92,6 +97,16 @@ class Driver:
             self._deadline, self.timed_out = np.inf, before
             if listens:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    @contextmanager
+    def leaving(self, share: float) -> Iterator[None]:
+        """Let the block's time run out early, so that this share of the limit is left."""
+        self._reserve = share * (self.control.time_limit or 0.0)
+        try:
+            yield
+        finally:
+            self._reserve, self._expired_at = 0.0, np.inf
+            self.cut_early, self.timed_out = self.cut_early or self.timed_out, False
 
     def rounds(self, limit: int, stop: Callable[[], bool] | None = None) -> Iterator[int]:
         """Count up to `limit`, ending early on the time limit but never before the first round.
@@ -168,7 +183,7 @@ class Driver:
         result = Result(
             coef, np.zeros(1), objective, Status.CONVERGED, method, 0, history=self.history
         )
-        if self.timed_out:
+        if self.timed_out or self.cut_early:
             result.status = Status.INTERRUPTED if self.interrupted else Status.TIME_LIMIT
         elif exhausted:
             result.status = Status.MAX_ITER

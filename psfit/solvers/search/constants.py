@@ -1,4 +1,4 @@
-"""Every number that steers the search.
+"""The numbers that steer the search.
 
 Work is counted, not timed, so that results repeat. A unit is about a nanosecond on one core.
 """
@@ -77,6 +77,8 @@ TRUSTED = 0.6
 SPARE_ROWS = 2
 #: A Hessian serves until the objective has moved by this share.
 STALE = 0.03
+#: Rounds of coordinate descent for the gain of a group within bounds.
+COORDINATE_ROUNDS = 8
 #: Columns that enter the tableau together. Their rows stay in the second-level cache.
 PANEL = 16
 #: A perturbation drops at most half of the support, and at most this many groups.
@@ -96,8 +98,10 @@ HIGH_STAKE = 0.05
 WIDE_SPREAD, HARD_SIZE = 0.2, 10
 #: Each size of a path gets at least this share of `Effort.least`.
 LEAST_SHARE = 0.2
-#: Work between looks at the clock, and seconds past the time limit for finishing a model.
-SLICE, GRACE = 5e6, 0.05
+#: Work between looks at the clock, and in one request where it can be split.
+SLICE, LONG_REQUEST = 5e6, 1e8
+#: Seconds past the time limit for finishing a model. After twice that, a move is abandoned.
+GRACE = 0.05
 
 # The refit.
 #: Pairs of steps and gradient changes that correct a Hessian that is old or only block diagonal.

@@ -220,9 +220,10 @@ def _try_single_moves(s: State) -> bool:
 
 @compiled
 def descend(s: State, afresh: bool) -> None:
-    """From the current fit to one of at most k groups that no addition or swap improves.
+    """From the current fit to a local optimum of at most k groups.
 
-    If the model is exact, its moves need no refit. Else one confirms each `stride` of them.
+    If the model is exact, no swap then helps. Else a refit confirms each `stride` of the model's
+    moves, and the descent ends once its best-ranked swaps have failed.
     """
     if not s.exact and s.values[CURRENT] == np.inf:
         refit(s, CURRENT, s.tie / 10, np.inf)

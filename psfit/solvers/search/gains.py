@@ -19,6 +19,7 @@ from psfit.kernels.records import (
 )
 from psfit.kernels.request import add, assign, dot, fill, scale
 from psfit.solvers.search.cholesky import factorise, forward
+from psfit.solvers.search.constants import COORDINATE_ROUNDS
 from psfit.solvers.search.state import State, spend
 from psfit.solvers.search.tableau import rescale
 
@@ -86,8 +87,29 @@ def _column_gains(s: State, r: Matrix, d: Vector, row: int, out: Vector) -> floa
 
 
 @compiled
+def _gain_within_bounds(s: State, first: int, size: int) -> float:
+    """By a few rounds of coordinate descent on the block in `square`, which is enough to rank."""
+    square, steps, gain = s.square, tail(s.square, size * size), 0.0
+    for i in range(size):
+        for j in range(i):
+            square[j * size + i] = square[i * size + j]
+    for a in range(s.q):
+        fill(steps, 0.0, size)
+        for turn in range(COORDINATE_ROUNDS * size):
+            i = turn % size
+            j, pivot = first + i, square[i * size + i]
+            if pivot > s.floor[j]:
+                slope = s.without[a, j] - dot(tail(square, i * size), steps, size)
+                move = smaller(larger(steps[i] + slope / pivot, s.lower[j]), s.upper[j]) - steps[i]
+                steps[i] += move
+                gain += move * (slope - move * pivot / 2)
+    spend(s, s.q * COORDINATE_ROUNDS * size * (0.1 * size + 10))
+    return gain
+
+
+@compiled
 def _group_gain(s: State, first: int, size: int, count: int) -> float:
-    """After `take_out` of `count` rows. Bounds are left to the refit."""
+    """After `take_out` of `count` rows."""
     square, solved, gain = s.square, tail(s.square, size * size), 0.0
     for i in range(size):
         row = tail(square, i * size)
@@ -95,12 +117,14 @@ def _group_gain(s: State, first: int, size: int, count: int) -> float:
         for u in range(s.q + 1, s.q + 1 + count):
             add(row, s.without[u, first + i], tail(s.without[u], first), i)
         row[i] = s.without[s.q, first + i]
+    spend(s, size * (count + s.q + size / 3 + 2) * (0.1 * size + 5))
+    if s.bounded:
+        return _gain_within_bounds(s, first, size)
     factorise(square, size, tail(s.floor, first))
     for a in range(s.q):
         assign(solved, 1.0, tail(s.without[a], first), size)
         forward(square, size, solved)
         gain += dot(solved, solved, size) / 2
-    spend(s, size * (count + s.q + size / 3 + 2) * (0.1 * size + 5))
     return gain
 
 

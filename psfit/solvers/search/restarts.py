@@ -53,7 +53,7 @@ def _perturb(s: State, on_model: bool) -> bool:
 def _restart(s: State, source: int, target: int, patience: int) -> None:
     """Descend at the size of `target`, and perturb until that stalls. The outcome is in BEST."""
     fill(s.seen_values, -np.inf, REMEMBERED)
-    goal, stalled, s.k = s.values[target], 0, s.ks[target]
+    goal, stalled, s.k, s.target = s.values[target], 0, s.ks[target], target
     s.values[BEST], s.stride, s.n_barred = np.inf, 100 * s.k, 0
     if source >= 0:
         copy_fit(s, CURRENT, source)
@@ -125,9 +125,6 @@ def _descend_all(s: State) -> None:
         if target < source:
             s.downwards[source] = 0
         _improve(s, source, target)
-    for row in range(SIZES + 1, last + 1):  # whatever the clock says
-        if s.values[row - 1] < s.values[row] - tolerance(s, s.values[row - 1]):
-            copy_fit(s, row, row - 1)
 
 
 @compiled

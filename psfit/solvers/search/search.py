@@ -105,6 +105,12 @@ class Search:
 
     def polished(self, index: int = -1) -> Fit:
         """`fit`, to rounding level."""
+        if (
+            self._driver.timed_out
+            and self._driver.overtime() > c.GRACE
+            and not self.working.state.smoothing
+        ):
+            return self.fit(index)
         with self._driver.phase("refit"):
             return polished(self.working, self._rows[index])
 
@@ -123,10 +129,7 @@ class Search:
         # The groups that are best on their own make a second start, far from forward selection's.
         cheap = self._descent_work <= self._effort.persistence and len(self._ks) == 1
         if cheap and not (self.stands_out() or self._driver.expired()):
-            ids = self.working.sparsity.ids
-            scores = promises(self.sums.problem, self.sums.problem.null_gradient)[ids]
-            scores[: self._all.n_forced] = np.inf
-            self.offer(ids[top_k(scores, self._ks[-1])])
+            self.offer(self._marginal(self._ks[-1]))
 
     def offer(self, ids: Indices) -> None:
         """Descend from another method's support, within the working set, for the largest size."""
@@ -203,8 +206,29 @@ class Search:
             task=DESCEND, tries=tries, both_ways=both_ways, limit=np.inf
         )
         self._upwards[-1] = 0
+        self._complete()
         self._driver.record(float(self.working.state.values[-1]))
         return self._gained.nonzero()[0].tolist()
+
+    def _complete(self) -> None:
+        """Whatever the clock has cut short, each size has a fit, and none worse than a smaller."""
+        working, values = self.working, self.working.state.values
+        if values[SIZES] == np.inf:
+            ids = self._marginal(self._ks[0])
+            fit = refit(self.sums, ids, self.sums.null)
+            working.put(SIZES, fit.ids, fit.point)
+            values[SIZES] = fit.objective
+        if (values[SIZES + 1 :] > values[SIZES:-1]).any():
+            for row in self._rows[1:]:
+                if self.sums.better(values[row - 1], values[row]):
+                    working.copy_fit(row, row - 1)
+
+    def _marginal(self, k: int) -> Indices:
+        """The k groups of the working set that are best on their own."""
+        ids = self.working.sparsity.ids
+        scores = promises(self.sums.problem, self.sums.problem.null_gradient)[ids]
+        scores[: self._all.n_forced] = np.inf
+        return ids[top_k(scores, k)]
 
     def _extend_for(self, rows: list[int]) -> None:
         """Add the outside groups whose gradient at these fits promises a gain, while that helps."""

@@ -6,7 +6,8 @@ With G the model's Hessian and ``H = inv(G[S, S])``, the tableau has
 - for each column of S a row with ``-H`` on S, and ``H G[S, :]`` elsewhere.
 
 `pivots` is what S leaves of G's diagonal, and `blocks` of each group's block. One sweep adds a
-column and the same sweep drops it again (Goodnight, 1979), at a cost of ``(|S| + q) m``.
+column and the same sweep drops it again (Goodnight, 1979), at a cost of ``(|S| + q) m``. A column
+can enter only if its pivot is above its `floor`, which is infinite for the members' columns.
 """
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from psfit.kernels.arrays import DEPENDENT
 from psfit.kernels.records import Vector, compiled, flat, larger, smaller, tail, vectorised
 from psfit.kernels.request import EXPANSION, ROWS, WHOLE_GRADIENT, Coefficients, add, assign, fill
-from psfit.solvers.search.constants import PANEL, STALE
+from psfit.solvers.search.constants import LONG_REQUEST, PANEL, STALE
 from psfit.solvers.search.state import CURRENT, State, ask, key_of, spend
 
 
@@ -52,16 +53,23 @@ def want(s: State, group: int) -> None:
 
 @compiled
 def fetch(s: State) -> None:
-    request, count = s.request, s.request.n_wanted
-    if count:
-        if request.n_rows + count > s.capacity:
-            _forget_rows(s)
-        # A quadratic's rows outlast a restart, whose work must not depend on those before it.
+    request, wanted, left = s.request, s.request.wanted, s.request.n_wanted
+    if request.n_rows + left > s.capacity:
+        _forget_rows(s)
+    while left:
+        count = request.n_wanted = smaller(
+            left, 3 * PANEL + int(LONG_REQUEST / (s.m * s.per_entry))
+        )
         work = s.per_evaluation + s.m * (s.per_column + count * s.per_entry)
+        # A quadratic's rows outlast a restart, whose work must not depend on those before it.
+        s.next_pause -= work * s.quadratic
         ask(s, ROWS, 0.0 if s.quadratic else work)
         for i in range(count):
-            s.cached[request.wanted[i]] = request.n_rows + i
-        request.n_rows, request.n_wanted = request.n_rows + count, 0
+            s.cached[wanted[i]] = request.n_rows + i
+        request.n_rows, left = request.n_rows + count, left - count
+        for i in range(left):
+            wanted[i] = wanted[count + i]
+    request.n_wanted = 0
 
 
 @compiled

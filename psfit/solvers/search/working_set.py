@@ -1,6 +1,6 @@
 """A working set: some groups, the arrays of a search among them, and its source of row sums."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from psfit.solvers.search.constants import (
     CHEAP_ROW,
     GRACE,
     HESSIAN_ENTRIES,
+    LONG_REQUEST,
     MEMORY,
     PANEL,
     REMEMBERED,
@@ -23,10 +24,15 @@ from psfit.solvers.search.constants import (
     SOFTMAX_TIE,
     SPARE_GROUPS,
 )
-from psfit.solvers.search.state import FINISH, RETURN, SIZES, State
+from psfit.solvers.search.refit import SHARP
+from psfit.solvers.search.state import BEST, CURRENT, DESCEND, FINISH, REFIT, RETURN, SIZES, State
 from psfit.solvers.sums.in_memory import CompiledSums, dense_columns
 from psfit.solvers.sums.local import Point
 from psfit.solvers.sums.row_sums import Fit, RowSums
+
+
+class _AbandonedError(Exception):
+    """The time limit has passed, and the move under way takes too long."""
 
 
 class WorkingSet:
@@ -120,7 +126,7 @@ class WorkingSet:
             chosen=np.zeros((slots, n_groups)),
             values=np.full(slots, np.inf),
             converged=np.zeros(slots),
-            vectors=np.zeros((8, q * size)),
+            vectors=np.zeros((SHARP + 1, q * size)),
             factors=np.empty((q if bounded and n_hessians else n_hessians) * size * size),
             pairs=np.empty((2 * MEMORY, q * size)),
             weights=np.empty((2, MEMORY)),
@@ -190,19 +196,24 @@ class WorkingSet:
         new, null = np.ones(m, dtype=bool), sums.null.point
         if earlier and earlier.gram is not None:
             new[kept := self._places_of(earlier)] = False
-        if 2 * new.sum() > m:
-            sums.work.product(m // 2, m)
-            gram = sums.coordinator.sum("hessian_rows", null, None, columns.ravel())
-        else:
-            assert earlier
-            sums.work.product(int(new.sum()), m)
-            gram = np.empty((m, m))
+        sums.work.product(min(int(new.sum()), m // 2), m)
+        ask, long = (
+            partial(sums.coordinator.sum, "hessian_rows", null),
+            LONG_REQUEST / sums.work.per_entry,
+        )
+        in_strips = sums.driver.seconds_left() < np.inf and new.sum() * m > 2 * long
+        if 2 * new.sum() > m and not in_strips:
+            self._take_gram(np.ascontiguousarray(ask(None, columns.ravel())))
+            return
+        gram = np.empty((m, m))
+        if earlier and earlier.gram is not None:
             gram[np.ix_(kept, kept)] = earlier.gram
-            gram[new] = sums.coordinator.sum(
-                "hessian_rows", null, columns[new].ravel(), columns.ravel()
-            )
-            gram[:, new] = gram[new].T
-        self._take_gram(np.ascontiguousarray(gram))
+        for strip in np.array_split(new.nonzero()[0], 1 + in_strips * int(new.sum() * m / long)):
+            if in_strips and sums.driver.expired():
+                return
+            gram[strip] = ask(columns[strip].ravel(), columns.ravel())
+        gram[:, new] = gram[new].T
+        self._take_gram(gram)
 
     def _take_gram(self, gram: Floats) -> None:
         state, m = self.state, len(gram)
@@ -288,17 +299,42 @@ class WorkingSet:
         """Do a task of the `State`, and give the work that it took."""
         state = self.state
         state.set(spent=0.0, next_pause=SLICE, n_descents=0, spread=0.0, **task)
-        self._pause()
+        self._look_at_clock()
+        if state.stop == RETURN and state.task == REFIT:  # gradient steps alone are short
+            size, request = len(state.request.point.places), state.request
+            request.n_hessians *= request.n_hessians * size * size * state.per_entry < LONG_REQUEST
         if calling.run(restarts.search, state):
-            raise self._errors.pop()
+            if not isinstance(error := self._errors.pop(), _AbandonedError):
+                raise error
+            self._salvage()
         return state.spent
 
-    def _pause(self) -> None:
+    def _salvage(self) -> None:
+        """After a task has been abandoned, keep the last whole fit if that is a gain."""
+        state, row = self.state, self.state.target
+        state.request.n_wanted = 0
+        self.forget_model()
+        if (
+            state.values[CURRENT] < state.values[row]
+            and state.chosen[CURRENT].sum() <= state.ks[row]
+        ):
+            self.copy_fit(row if state.task == DESCEND else BEST, CURRENT)
+
+    def copy_fit(self, target: int, source: int) -> None:
+        for table in (self.state.theta, self.state.chosen, self.state.values, self.state.converged):
+            table[target] = table[source]
+
+    def _look_at_clock(self) -> float:
         driver = self.sums.driver
-        late = driver.overtime()
-        self.state.stop = RETURN if self.cancelled or late > GRACE else FINISH * (late >= 0)
+        late = np.inf if self.cancelled else driver.overtime()
+        self.state.stop = RETURN if late > GRACE else FINISH * (late >= 0)
         if driver.checkpoint:
             driver.checkpoint.tick()
+        return late
+
+    def _pause(self) -> None:
+        if self._look_at_clock() > 2 * GRACE and self.state.task != REFIT:
+            raise _AbandonedError
 
     def _answer(self) -> None:
         """Answer the request with sums from all ranks."""
