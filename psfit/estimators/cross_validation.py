@@ -10,7 +10,6 @@ from psfit.estimators.paths import problem_for
 from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.problem import Problem
-from psfit.solvers.checkpoint import digest
 from psfit.solvers.models import Models
 from psfit.solvers.paths import drafts_of
 from psfit.solvers.plan import PathPlan
@@ -31,7 +30,7 @@ def cross_validate(
             notes.append(f"{_cause(ready)} ended the choice after {tried} of {len(splits)} folds.")
             break
         tried += 1
-        name = ready.driver.checkpoint and f"fold {fingerprint(ready, train, test)} {digest(plan)}"
+        name = ready.driver.checkpoint and f"fold {fingerprint(ready, train, test)} {plan.key}"
         own, used = ready.driver.stage(name or "", comm, partial(_fold, ready, plan, train, test))
         if comm.broadcast(
             bool(scores) and ready.driver.timed_out
@@ -73,7 +72,7 @@ def _held_out_losses(
     comm, local, put = ready.comm, problem.local, problem.device.put
     trained, tested = ready.weights(train), ready.weights(test, balanced_on=train)
     trained_total, total = comm.sum(np.array([trained.sum(), tested.sum()]))
-    rows = None
+    rows, xp = None, problem.device.xp
     if local.loss.separable:
         rows = put(np.flatnonzero(tested))
         offset = None if local.offset is None else local.offset[rows]
@@ -81,20 +80,30 @@ def _held_out_losses(
             local, y=local.y[..., rows], weights=put(tested / total)[rows], offset=offset
         )
 
-        def loss(eta: Floats) -> Floats:
-            return held.terms_at(eta, 0.0)[0]
+        def loss(batch: Floats) -> Floats:
+            if batch.ndim > 2 or not local.loss.runs_on_gpu:
+                return xp.stack([held.terms_at(eta, 0.0)[0] for eta in batch])
+            eta = batch if offset is None else batch + offset
+            y = (held.y + xp.zeros(eta.shape)).ravel()
+            return (
+                local.loss.smoothed(0.0).derivatives(y, eta.ravel())[0].reshape(eta.shape)
+                @ held.weights
+            )
     else:
         # A small fold has poor risk sets, so take what its rows add to the training rows' loss
         # (Verweij and van Houwelingen, 1993).
         both = (trained + tested) / total
         whole = replace(local, loss=local.loss.prepared(ready.target.y, both, comm))
 
-        def loss(eta: Floats) -> Floats:
-            return whole.terms_at(eta)[0] - local.terms_at(eta)[0] * (trained_total / total)
+        def loss(batch: Floats) -> Floats:
+            share = trained_total / total
+            return xp.stack(
+                [whole.terms_at(eta)[0] - local.terms_at(eta)[0] * share for eta in batch]
+            )
 
     def losses() -> Floats:
         with np.errstate(over="ignore", invalid="ignore"):
-            parts = [loss(eta) for models in drafts for eta in models.predictors(problem, rows)]
-        return problem.device.get(problem.device.xp.stack(parts))
+            parts = [loss(batch) for models in drafts for batch in models.batches(problem, rows)]
+        return problem.device.get(xp.concatenate(parts))
 
     return comm.sum_of(losses, sum(len(models.intercepts) for models in drafts))

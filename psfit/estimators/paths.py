@@ -10,7 +10,6 @@ from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.factor import LARGEST_FACTOR, Cholesky
 from psfit.problems.problem import Problem
-from psfit.solvers.checkpoint import digest
 from psfit.solvers.paths import paths_of
 from psfit.solvers.plan import PathPlan
 from psfit.solvers.result import Compact
@@ -21,7 +20,7 @@ def fit_paths(ready: Training, plan: PathPlan, problem: Problem) -> list[list[Co
     plan, solver = replace(plan, n_forced=ready.n_forced), ready.settings.solver_object()
     comm, driver = ready.comm, ready.driver
     return driver.stage(
-        f"paths {digest(plan)}", comm, lambda: paths_of(solver, problem, comm, driver, plan)
+        f"paths {plan.key}", comm, lambda: paths_of(solver, problem, comm, driver, plan)
     )
 
 

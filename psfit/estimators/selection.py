@@ -23,6 +23,8 @@ FITS_IN_A_CHOICE = 20
 _ROUNDING = 1e-6
 # The share of a time limit that is kept for the final path, or for the criterion.
 _TIME_TO_FINISH = 1 / 3
+# A criterion turns on differences of 1 / n in the objective, which folds do not notice.
+_CARE_FOR_CRITERIA, _CARE_AFTER_FOLDS = 10.0, 0.2
 # Ridges from none to strong, for losses whose curvature is about 1 and for those of classes.
 _RIDGES = (0.0, 0.003, 0.03, 0.1, 0.3, 1.0)
 _CLASS_RIDGES = (1e-4, 1e-3, 0.01, 0.1)
@@ -111,6 +113,7 @@ def choose(
         problem = problem_for(ready, plan)
     else:
         with ready.driver.leaving(_TIME_TO_FINISH):
+            plan = replace(plan, care=max(_CARE_FOR_CRITERIA / len(l2s), 1.0))
             paths = fit_paths(ready, plan, problem := problem_for(ready, plan))
         paths, columns = paths[::-1], used_columns([each for path in paths for each in path])
         validation = replace(validation, scores=_by_criterion(ready, problem, choice, l2s, paths))
@@ -124,7 +127,7 @@ def choose(
     validation = comm.broadcast(validation)
 
     if choice.name == "cv":
-        path = fit_paths(ready, PathPlan(ks, [validation.l2]), problem)[0]
+        path = fit_paths(ready, PathPlan(ks, [validation.l2], care=_CARE_AFTER_FOLDS), problem)[0]
     else:
         path = paths[l2s.index(validation.l2)]
     exact = _ROUNDING * problem.null_objective

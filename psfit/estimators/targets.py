@@ -234,6 +234,8 @@ def distinct_values(
             raise ValueError(
                 f"{name} mixes labels of different types, such as numbers and strings"
             ) from error
+    if comm.size == 1:
+        return own
     parts = sorted(comm.union({pickle.dumps(own)} if len(own) else set()))  # most are alike
     found = list(map(pickle.loads, parts))
     with comm.agreed():

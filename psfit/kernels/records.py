@@ -22,6 +22,7 @@ Matrix = Annotated[Floats, "matrix"]
 #: Every function that is `compiled`, and whether it is `vectorised`.
 COMPILED: dict[Callable[..., Any], bool] = {}
 SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+_ADDRESS_OF, _FIRST_BYTE = ctypes.addressof, ctypes.c_char.from_buffer
 
 
 def compiled(function: F) -> F:
@@ -62,7 +63,7 @@ class Record:
         memory = bytearray(8 * self._size)
         view = memoryview(memory)
         self.address, self._words = (
-            ctypes.addressof(ctypes.c_char.from_buffer(memory)),
+            _ADDRESS_OF(_FIRST_BYTE(memory)),
             view.cast("q"),
         )
         self._floats = view.cast("d")
@@ -70,31 +71,32 @@ class Record:
 
     def set(self, **fields: Any) -> None:
         """Assign fields. Arrays, pointers and records can be assigned in no other way."""
-        words, layout = self._words, self.layout
+        words, layout, own = self._words, self.layout, self.__dict__
         for name, value in fields.items():
             kind, word = layout[name]
-            if kind is int:
+            if kind is Vector or kind is Integers:
+                own[name], words[word] = value, _data(value)
+            elif kind is int:
                 words[word] = value
             elif kind is float:
                 self._floats[word] = value
             else:
-                self.__dict__[name] = value
+                own[name] = value
                 if kind is Pointer:
                     words[word], words[word + 1] = value.address, value.argument
                 elif isinstance(value, Record):
                     words[word] = value.address
                 else:
-                    words[word] = _data(value)
-                    if kind is Matrix:
-                        words[word + 1] = value.shape[1]
+                    words[word], words[word + 1] = _data(value), value.shape[1]
 
 
 def _data(array: Any) -> int:
     """The address of a contiguous array. NumPy's own way to it is four times slower."""
-    if array.size and array.flags.writeable:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
-    assert array.flags.c_contiguous
-    return array.ctypes.data
+    try:
+        return _ADDRESS_OF(_FIRST_BYTE(array))
+    except (TypeError, ValueError):  # it is read-only or empty
+        assert array.flags.c_contiguous
+        return array.ctypes.data
 
 
 def _scalar(kind: type, word: int) -> property:

@@ -34,10 +34,15 @@ class Models:
                 intercepts[index] = compact.result.intercept + problem.centre[rows] @ own
         return cls(columns, coef, intercepts - problem.level)
 
-    def predictors(self, problem: Problem, rows: Indices | None = None) -> Iterator[Floats]:
-        """Each model's eta on this rank's rows, or some `rows`, for `LocalObjective.terms_at`.
+    def predictors(self, problem: Problem) -> Iterator[Floats]:
+        """Each model's eta on this rank's rows, for `LocalObjective.terms_at`."""
+        for batch in self.batches(problem):
+            yield from batch
 
-        Several models share each read of their columns. On a grid, run this inside `agreed`.
+    def batches(self, problem: Problem, rows: Indices | None = None) -> Iterator[Floats]:
+        """`predictors`, perhaps of some `rows`, for as many models as share a read of the columns.
+
+        On a grid, run this inside `agreed`.
         """
         device, (count, q) = problem.device, self.intercepts.shape
         step = max(1, _PREDICTED_ENTRIES // (problem.n_samples * q))
@@ -51,4 +56,4 @@ class Models:
                 eta = device.xp.zeros((len(problem.local.weights), len(intercepts)))
             eta = device.xp.ascontiguousarray((eta if rows is None else eta[rows]).T)
             eta += device.put(intercepts)
-            yield from eta if q == 1 else eta.reshape(len(intercepts) // q, q, eta.shape[1])
+            yield eta if q == 1 else eta.reshape(len(intercepts) // q, q, eta.shape[1])

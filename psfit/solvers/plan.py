@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from psfit.problems.sparsity import Sparsity
+from psfit.solvers.checkpoint import digest
 
 
 @dataclass(frozen=True)
@@ -15,9 +16,15 @@ class PathPlan:
     n_forced: int = 0
     #: The part of the usual effort that each ridge gets.
     share: float = 1.0
-    #: Whether the models are only to be scored, as a fold's are. Checkpoints file a stage under
-    #: all of these fields.
+    #: Whether the models are only to be scored, as a fold's are.
     draft: bool = False
+    #: The part of a single fit's least search that each size gets.
+    care: float = 1.0
+
+    @property
+    def key(self) -> str:
+        """Its name in a checkpoint, which stored ones rely on."""
+        return digest([self.ks, self.l2s, self.n_forced, self.share, self.draft])
 
     def limits(self, sparsity: Sparsity) -> list[int]:
         """The sizes within a set. Forced groups that are constant have left it, but still count."""

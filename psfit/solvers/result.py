@@ -1,5 +1,6 @@
 """What a solver returns."""
 
+import copy
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
@@ -153,8 +154,9 @@ class Compact:
 
     @classmethod
     def of(cls, result: Result) -> "Compact":
-        rows = np.flatnonzero(result.coef.any(axis=1))
-        return cls(rows, len(result.coef), replace(result, coef=result.coef[rows], history=[]))
+        rows, short = result.coef.any(axis=1).nonzero()[0], copy.copy(result)
+        short.coef, short.history = result.coef[rows], []
+        return cls(rows, len(result.coef), short)
 
     def whole(self) -> Result:
         """The result with every coefficient."""

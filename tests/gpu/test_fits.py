@@ -185,7 +185,7 @@ def test_bad_data_is_named(gpu, form):
 def test_the_benchmark_runs(machine, capsys):
     benchmark.main(["--rows", "1000", "--columns", "20"])
     printed = capsys.readouterr().out
-    assert (printed.count("| sketch |"), printed.count("| 0.00% above |")) == (3, 5)
+    assert (printed.count("| four gradients |"), printed.count("| 0.00% above |")) == (3, 5)
 
 
 def test_the_command_and_a_saved_model(gpu, tmp_path, capsys):

@@ -122,18 +122,17 @@ class Run:
 
     def _searches(self, sums: RowSums, plan: PathPlan) -> Iterator[Search]:
         """One search, once it has descended under each ridge in turn."""
-        search, thorough = None, self._driver.control.effort == "high"
+        search: Search | None = None
+        thorough = self._driver.control.effort == "high"
+        ks = plan.limits(self._problem.sparsity)
         for l2 in plan.l2s:
             sums.problem = self._problem.with_l2(l2)
             if search:
                 search.working.take_ridge()
                 search.descend()
-            yield (
-                search := search
-                or self._searched(
-                    sums, plan.limits(self._problem.sparsity), plan.draft and not thorough
-                )
-            )
+            else:
+                search = self._searched(sums, ks, plan.draft and not thorough, plan.care)
+            yield search
 
     def _paths(self, sums: RowSums, plan: PathPlan) -> list[list[Compact]]:
         ks, paths, method = plan.limits(self._problem.sparsity), [], str(self._parts)
@@ -162,12 +161,16 @@ class Run:
                 drafts.append(search.working.models())
         return drafts
 
-    def _searched(self, sums: RowSums, ks: list[int], draft: bool = False) -> Search:
+    def _searched(
+        self, sums: RowSums, ks: list[int], draft: bool = False, care: float = 1.0
+    ) -> Search:
         """A search that has descended from forward selection, and from the ADMM's support."""
         self._require_consensus()
         with self._driver.phase("working set"):
             start = self._problem.support_of(self._driver.control.start)
-            search = Search(sums, ks, start, restricted=self._parts.working_set, draft=draft)
+            search = Search(
+                sums, ks, start, restricted=self._parts.working_set, draft=draft, care=care
+            )
         search.descend()
         if self._parts.admm and not self._driver.expired():
             ids, fit = search.working.sparsity.ids, search.fit()

@@ -34,7 +34,7 @@ class Effort:
 
 # fmt: off
 EFFORTS = {
-    "low":    Effort(12,  4,  1, 1e6, 5e-3, 4e6, 5e4,   0, 3e5,    0,   0),
+    "low":    Effort(12,  4,  1, 1e6, 5e-3, 4e6, 8e4,   0, 3e5,    0,   0),
     "normal": Effort(20, 12,  5, 5e6, 5e-4, 2e7, 5e5,   0, 2e7,  5e8, 3e6),
     "high":   Effort(60, 40, 16, 3e8,    0, 5e9, 5e8,  30, 2e9, 1e10, 2e8),
 }
@@ -96,8 +96,10 @@ HIGH_STAKE = 0.05
 #: Local optima lie far apart at this mean relative distance. Below this size, they are too few
 #: for long restarts to pay.
 WIDE_SPREAD, HARD_SIZE = 0.2, 10
-#: Each size of a path gets at least this share of `Effort.least`.
-LEAST_SHARE = 0.2
+#: A restart takes this much work in Python alone.
+LEAST_RESTART = 4e4
+#: A first descent of at most this work is followed by one from marginal screening.
+SECOND_START = 5e6
 #: Work between looks at the clock, and in one request where it can be split.
 SLICE, LONG_REQUEST = 5e6, 1e8
 #: Seconds past the time limit for finishing a model. After twice that, a move is abandoned.

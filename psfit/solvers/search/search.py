@@ -39,7 +39,7 @@ class Search:
     """Fits of the ascending sizes `ks`, the largest from the groups `start`.
 
     Call `descend`, and then `verify` or `perturb`. Unless it is `restricted`, the working set is
-    every group. A `draft` is only to be scored, and takes less care.
+    every group. A `draft` is only to be scored. `care` scales what each size gets in any case.
     """
 
     def __init__(
@@ -50,6 +50,7 @@ class Search:
         *,
         restricted: bool = True,
         draft: bool = False,
+        care: float = 1.0,
     ) -> None:
         self.sums, self._driver, self._ks, self._draft = sums, sums.driver, ks, draft
         # High effort goes on from where normal effort ends, and so is never worse.
@@ -73,7 +74,7 @@ class Search:
             "drop_costs": self._drop_costs,
             "add_gains": self._add_gains,
         }
-        self._descent_work = 0.0
+        self._descent_work, self._care = 0.0, care
         # Until its own cost is that of a pass over X, a larger working set saves time.
         self._step = max(
             c.FREE_WORK * min(len(ks), 2), sums.work.evaluation_cost(len(self._all.columns))
@@ -127,8 +128,8 @@ class Search:
             self._extend_for(self._descend(self._rows, c.QUICK_TRIES))
             self._descent_work = self.sums.work.spent - before
         # The groups that are best on their own make a second start, far from forward selection's.
-        cheap = self._descent_work <= self._effort.persistence and len(self._ks) == 1
-        if cheap and not (self.stands_out() or self._driver.expired()):
+        cheap = self._descent_work <= c.SECOND_START and len(self._ks) == 1
+        if cheap and not (self.working.state.exact or self.stands_out() or self._driver.expired()):
             self.offer(self._marginal(self._ks[-1]))
 
     def offer(self, ids: Indices) -> None:
@@ -155,14 +156,22 @@ class Search:
                 self._effort = effort
                 self._perturb([self._restarts(index, share / len(self._ks)) for index in indices])
 
+    @property
+    def _tries(self) -> int:
+        return max(int(self._effort.tries * min(self._care, 1.0)), c.QUICK_TRIES)
+
     def _verify(self, width: float) -> None:
         size, now = self._affordable(max(width, self._effort.width), 0), len(self.working.sparsity)
         widens = now < len(self._all) and size >= min(2 * now, len(self._all))
         with self._driver.phase("swaps"):
             if widens and not self._driver.expired():
                 self._grow(size)
-            if widens or self._upwards.any() or not self.working.state.exact:
-                self._extend_for(self._descend(self._rows, self._effort.tries))
+            if (
+                widens
+                or self._upwards.any()
+                or (self._tries > c.QUICK_TRIES and not self.working.state.exact)
+            ):
+                self._extend_for(self._descend(self._rows, self._tries))
 
     def _perturb(self, restarts: list[Restarts]) -> None:
         self._mark([each.row for each in restarts if each.run(self.working, briefly=True)])
@@ -171,11 +180,11 @@ class Search:
         anew = len(self.working.sparsity) > before
         if gained := [each.row for each in restarts if each.run(self.working, anew=anew)]:
             self._mark(gained)
-            self._extend_for(sorted({*gained, *self._descend(gained, self._effort.tries)}))
+            self._extend_for(sorted({*gained, *self._descend(gained, self._tries)}))
 
     def _restarts(self, index: int, share: float) -> Restarts:
         effort, row, k = self._effort, self._rows[index], self._ks[index]
-        brief, longer = effort.least * min(max(share, c.LEAST_SHARE), 1.0), 0.0
+        brief, longer = effort.least * self._care, 0.0
         if not self.stands_out(index):
             again = min(effort.again * self._descent_work, 5 * effort.persistence)
             brief += again * share / len(self._ks) ** 0.5
@@ -183,10 +192,11 @@ class Search:
             stake = self._add_gains[row] / (abs(self.working.state.values[row]) + 1e-300)
             longer = effort.at_stake * min(stake / c.HIGH_STAKE, 1.0) ** 2 * min(share, 1.0)
         most = effort.most * min(share, 1.0) * min(k / c.HARD_SIZE, 1.0) ** 3
-        # A restart begins with a tableau of its own.
+        # A restart that can afford no more than its first tableaus gains nothing.
         state, prices = self.working.state, self.sums.work
         size = self._all.widest_support
-        if brief + longer < state.m * size * (size / 4 + (not state.quadratic) * prices.per_entry):
+        tableau = state.m * size * (size / 4 + (not state.quadratic) * prices.per_entry)
+        if brief + longer < c.LEAST_RESTART + tableau * (1 + 2 * (not state.exact)):
             brief = longer = 0.0
         return Restarts(row, next(self._seeds), effort, brief, brief + longer, most)
 
