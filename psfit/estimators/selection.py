@@ -24,7 +24,7 @@ _ROUNDING = 1e-6
 # The share of a time limit that is kept for the final path, or for the criterion.
 _TIME_TO_FINISH = 1 / 3
 # A criterion turns on differences of 1 / n in the objective, which folds do not notice.
-_CARE_FOR_CRITERIA, _CARE_AFTER_FOLDS = 10.0, 0.2
+_CARE_FOR_CRITERIA, _CARE_AFTER_FOLDS = 3.0, 0.05
 # Ridges from none to strong, for losses whose curvature is about 1 and for those of classes.
 _RIDGES = (0.0, 0.003, 0.03, 0.1, 0.3, 1.0)
 _CLASS_RIDGES = (1e-4, 1e-3, 0.01, 0.1)

@@ -154,7 +154,7 @@ class Compact:
 
     @classmethod
     def of(cls, result: Result) -> "Compact":
-        rows, short = result.coef.any(axis=1).nonzero()[0], copy.copy(result)
+        rows, short = np.flatnonzero(result.coef.any(axis=1)), copy.copy(result)
         short.coef, short.history = result.coef[rows], []
         return cls(rows, len(result.coef), short)
 

@@ -35,7 +35,7 @@ class Effort:
 # fmt: off
 EFFORTS = {
     "low":    Effort(12,  4,  1, 1e6, 5e-3, 4e6, 8e4,   0, 3e5,    0,   0),
-    "normal": Effort(20, 12,  5, 5e6, 5e-4, 2e7, 5e5,   0, 2e7,  5e8, 3e6),
+    "normal": Effort(20, 12,  5, 5e6, 5e-4, 2e7, 2e6,   0, 2e7,  5e8, 3e6),
     "high":   Effort(60, 40, 16, 3e8,    0, 5e9, 5e8,  30, 2e9, 1e10, 2e8),
 }
 # fmt: on

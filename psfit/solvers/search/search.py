@@ -158,7 +158,7 @@ class Search:
 
     @property
     def _tries(self) -> int:
-        return max(int(self._effort.tries * min(self._care, 1.0)), c.QUICK_TRIES)
+        return max(int(self._effort.tries * min(self._care, 1.0) ** 0.5), c.QUICK_TRIES)
 
     def _verify(self, width: float) -> None:
         size, now = self._affordable(max(width, self._effort.width), 0), len(self.working.sparsity)
