@@ -87,11 +87,9 @@ def sizes():
 
 
 def _limited_fits():
-    rng, (X, scores), (wide, y, groups) = (
-        np.random.default_rng(0),
-        _scores(120),
-        _grouped(sized(300, 5)),
-    )
+    rng = np.random.default_rng(0)
+    (X, scores) = _scores(120)
+    (wide, y, groups) = _grouped(sized(300, 5))
     hard, big = generated(200, 2000, 25, correlation=0.9), generated(10_000, 2000, 1000, "logistic")
     yield "120 outputs", SparseRegressor(20), X, scores
     yield "70 classes", SparseClassifier(20), X, scores[:, :70].argmax(axis=1)

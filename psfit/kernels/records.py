@@ -62,10 +62,8 @@ class Record:
     def __init__(self, **fields: Any) -> None:
         memory = bytearray(8 * self._size)
         view = memoryview(memory)
-        self.address, self._words = (
-            _ADDRESS_OF(_FIRST_BYTE(memory)),
-            view.cast("q"),
-        )
+        self.address = _ADDRESS_OF(_FIRST_BYTE(memory))
+        self._words = view.cast("q")
         self._floats = view.cast("d")
         self.set(**fields)
 

@@ -1,4 +1,4 @@
-"""Damped Newton's method for smooth convex functions."""
+"""Damped Newton's method from Python, for intercepts alone and for a local proximal step."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from psfit.kernels.arrays import Floats
-from psfit.problems.box import BoxSolver
 from psfit.problems.factor import Solve
 
 #: Given a point and whether the Hessian is wanted: value, gradient and a solver for the Hessian.
-Evaluate = Callable[[Floats, bool], tuple[float, Floats, Solve | BoxSolver | None]]
+Evaluate = Callable[[Floats, bool], tuple[float, Floats, Solve | None]]
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Minimum:
 
     point: Floats
     value: float
-    solve: Solve | BoxSolver
+    solve: Solve
     converged: bool
 
 
@@ -30,30 +29,25 @@ def minimise(
     relative: float,
     absolute: float,
     reuse: bool = False,
-    solve: Solve | BoxSolver | None = None,
-    cutoff: float = np.inf,
+    solve: Solve | None = None,
     max_steps: int = 200,
 ) -> Minimum:
     """Minimise until the decrement ``g' inv(H) g`` is below ``relative * |value| + absolute``.
 
-    With `reuse`, a Hessian (at first `solve`) is kept while it shrinks the decrement fast. The
-    search is abandoned once it is unlikely to get below `cutoff`; the value is then a hopeful
-    estimate, still above `cutoff`. With a `BoxSolver`, `point` must be within its bounds.
+    With `reuse`, a Hessian (at first `solve`) is kept while it shrinks the decrement fast.
     """
     value, gradient, fresh = evaluate(point, solve is None)
     previous = np.inf
     for _ in range(max_steps):
         solve = fresh or solve
         assert solve is not None
-        step = solve.step(point, gradient) if isinstance(solve, BoxSolver) else solve(gradient)
+        step = solve(gradient)
         decrement = float(gradient @ step)
         rounding = 1e-14 * abs(value)
         if decrement <= relative * abs(value) + absolute or previous <= decrement <= rounding:
             return Minimum(point - step, value - decrement / 2, solve, True)
         if not np.isfinite(decrement + value):  # the loss has overflowed
             return Minimum(point, value, solve, False)
-        if value - 1.5 * decrement > cutoff:
-            return Minimum(point, value - 1.5 * decrement, solve, False)
         refresh = not reuse or decrement > 0.05 * min(previous, abs(value))
         # In a flat region the full step can be absurdly long.
         length = min(1.0, 100 * max(1.0, float(np.abs(point).max())) / float(np.abs(step).max()))

@@ -105,10 +105,8 @@ class _Module:
         module = self.library.create_ir_module(name)
         entry = ir.Function(module, ir.FunctionType(_WORD, [_WORD]), name)
         builder = ir.IRBuilder(entry.append_basic_block())
-        record, own = (
-            builder.inttoptr(entry.args[0], _WORD.as_pointer()),
-            signature(types.int64, *descriptor.argtypes),
-        )
+        record = builder.inttoptr(entry.args[0], _WORD.as_pointer())
+        own = signature(types.int64, *descriptor.argtypes)
         status, result = self._target.call_internal_no_propagate(builder, descriptor, own, [record])
         builder.ret(builder.select(status.is_error, _WORD(1), result))
         self.library.add_ir_module(module)
@@ -125,10 +123,8 @@ class _Module:
 
 def _remembering(typing: Any) -> Any:
     """The typing context, but that it resolves each kind of call once."""
-    twin, resolve = (
-        copy.copy(typing),
-        cache(lambda f, args: typing.resolve_function_type(f, args, {})),
-    )
+    twin = copy.copy(typing)
+    resolve = cache(lambda f, args: typing.resolve_function_type(f, args, {}))
     twin.resolve_function_type = lambda function, args, kws: resolve(function, tuple(args))
     return twin
 

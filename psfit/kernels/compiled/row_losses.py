@@ -175,11 +175,9 @@ def logistic(chunk: Chunk) -> int:
         _logistic(chunk.n, y, eta, value, slope, curvature)
         for i in range(chunk.n):
             weight = w[i]
-            total, slope[i], curvature[i] = (
-                total + weight * value[i],
-                weight * slope[i],
-                weight * curvature[i],
-            )
+            total = total + weight * value[i]
+            slope[i] = weight * slope[i]
+            curvature[i] = weight * curvature[i]
         chunk.value += total
     return _share(chunk, chunk.q)
 
@@ -309,13 +307,11 @@ class Risks(Record):
 @vectorised
 def _totals(risks: Risks, values: Vector) -> None:
     """Each step's sums of `values` over its rows at risk, and dying."""
-    at_risk, dying, last, death, size = (
-        risks.at_risk,
-        risks.dying,
-        risks.last,
-        risks.death,
-        risks.n_steps,
-    )
+    at_risk = risks.at_risk
+    dying = risks.dying
+    last = risks.last
+    death = risks.death
+    size = risks.n_steps
     fill(at_risk, 0.0, size + 1)
     fill(risks.to_risk, 0.0, size + 1)
     fill(risks.to_dying, 0.0, size + 1)

@@ -83,7 +83,7 @@ class GramObjective:
     def _within_box(self, block: Floats, linear: Floats, box: Floats) -> tuple[Floats, bool]:
         self.spent += 3e5 + len(block) ** 3 / 5
         # A bound may let a redundant column help, so none is left out as dependent.
-        solver, coef = BoxSolver.of_matrix(block + 1e-10 * np.eye(len(block)), box), 0 * linear
+        solver, coef = BoxSolver(block + 1e-10 * np.eye(len(block)), box), 0 * linear
         for _ in range(4):
             coef = np.clip(coef - solver.step(coef, block @ coef - linear), *box)
             left = coef - np.clip(coef - (block @ coef - linear), *box)

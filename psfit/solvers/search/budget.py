@@ -100,10 +100,8 @@ class Restarts:
             self._agreements += same or not sums.better(state.values[row], outcome.value)
         sums.work.spent += outcome.work
         self._count, self._work = self._count + 1, self._work + outcome.work
-        self._n_descents, self._spread = (
-            self._n_descents + outcome.n_descents,
-            self._spread + outcome.spread,
-        )
+        self._n_descents = self._n_descents + outcome.n_descents
+        self._spread = self._spread + outcome.spread
         return gained
 
     def _outcomes(self, main: WorkingSet, briefly: bool) -> Iterator[_Outcome]:

@@ -88,11 +88,9 @@ def report(
         driver.record(fit.objective)
     coef, intercept = problem.in_user_units(fit.point.columns, fit.point.theta)
     result = driver.result(coef, fit.objective, method, exhausted)
-    result.intercept, result.n_samples, result.passes = (
-        intercept,
-        problem.n_samples,
-        problem.passes(),
-    )
+    result.intercept = intercept
+    result.n_samples = problem.n_samples
+    result.passes = problem.passes()
     perfect = fit.objective <= 1e-8 * problem.null_objective
     cause = problem.divergence()
     diverges = cause and not driver.timed_out and (perfect or _has_gone_flat(sums, fit))

@@ -72,10 +72,8 @@ def _factorise(s: State, damping: float) -> None:
             for j in range(i):
                 factor[i * n + j] = hessian[i * n + j] * free[i] * free[j]
             entry = _curvature(s, a, i) * (1 + 100 * DEPENDENT * s.bounded) + damping
-            factor[i * n + i], floor[i] = (
-                entry,
-                larger(DEPENDENT * entry, 1e-200) * (2 * free[i] - 1),
-            )
+            factor[i * n + i] = entry
+            floor[i] = larger(DEPENDENT * entry, 1e-200) * (2 * free[i] - 1)
         s.dependent += factorise(factor, n, floor)
         n_free = dot(free, free, n)
         spend(s, n * (n_free * n_free / 15 + 3 * n) * s.bounded)

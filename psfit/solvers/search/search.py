@@ -57,10 +57,8 @@ class Search:
         name = sums.driver.control.effort
         self._efforts = [c.EFFORTS[each] for each in ["normal"] * (name == "high") + [name]]
         self._effort, self._rows = self._efforts[0], range(SIZES, SIZES + len(ks))
-        self._all, self._seeds = (
-            sums.problem.by_feature,
-            count(sums.driver.control.seed % 2**31 * 1000),
-        )
+        self._all = sums.problem.by_feature
+        self._seeds = count(sums.driver.control.seed % 2**31 * 1000)
         lead, slots = min(len(sums.problem.null_theta), 1), SIZES + len(ks)
         # What the compiled search keeps for each size. It outlasts a working set.
         self._origins, self._gained, self._downwards, self._upwards = np.zeros((4, slots), np.intp)
@@ -106,11 +104,8 @@ class Search:
 
     def polished(self, index: int = -1) -> Fit:
         """`fit`, to rounding level."""
-        if (
-            self._driver.timed_out
-            and self._driver.overtime() > c.GRACE
-            and not self.working.state.smoothing
-        ):
+        late = self._driver.timed_out and self._driver.overtime() > c.GRACE
+        if late and not self.working.state.smoothing:
             return self.fit(index)
         with self._driver.phase("refit"):
             return polished(self.working, self._rows[index])
@@ -166,11 +161,8 @@ class Search:
         with self._driver.phase("swaps"):
             if widens and not self._driver.expired():
                 self._grow(size)
-            if (
-                widens
-                or self._upwards.any()
-                or (self._tries > c.QUICK_TRIES and not self.working.state.exact)
-            ):
+            unsure = self._tries > c.QUICK_TRIES and not self.working.state.exact
+            if widens or unsure or self._upwards.any():
                 self._extend_for(self._descend(self._rows, self._tries))
 
     def _perturb(self, restarts: list[Restarts]) -> None:
@@ -244,14 +236,10 @@ class Search:
         """Add the outside groups whose gradient at these fits promises a gain, while that helps."""
         sums = self.sums
         while rows and not self.covers_all and not self._driver.expired():
-            inside, some = (
-                self.working.sparsity.ids,
-                rows[:: -((len(rows) - 1) // c.SIZES_PER_PASS + 1)],
-            )
-            fits, promising = (
-                [self.working.fit(row) for row in some],
-                np.zeros(len(self._all), dtype=bool),
-            )
+            inside = self.working.sparsity.ids
+            some = rows[:: -((len(rows) - 1) // c.SIZES_PER_PASS + 1)]
+            fits = [self.working.fit(row) for row in some]
+            promising = np.zeros(len(self._all), dtype=bool)
             self._scores = np.zeros(len(self._all))
             for row, fit, gradient in zip(some, fits, sums.gradients(fits), strict=True):
                 scores = promises(sums.problem, gradient)
@@ -289,10 +277,8 @@ class Search:
     def _affordable(self, work: float, now: int) -> int:
         """To how many groups this work takes a set of `now`: copied, and descended on once."""
         prices, problem, size = self.sums.work, self.sums.problem, self._all.widest_support
-        rows, sweeps = (
-            (size + problem.n_outputs) * prices.per_entry,
-            (size + problem.n_outputs) * size,
-        )
+        rows = (size + problem.n_outputs) * prices.per_entry
+        sweeps = (size + problem.n_outputs) * size
         moves = (
             sweeps + size * prices.per_column / len(self._ks) / 2
             if problem.quadratic

@@ -101,13 +101,11 @@ def _subtract_rows(s: State, out: Vector, factors: Vector, first: int, last: int
     """Take `factors` times the tableau's rows from `first` to `last` off `out`, four at a time."""
     rows, m, whole = s.tableau, s.m, last - (last - first) % 4
     for row in range(first, whole, 4):
-        x0, x1, x2, x3, f = (
-            rows[row],
-            rows[row + 1],
-            rows[row + 2],
-            rows[row + 3],
-            tail(factors, row - first),
-        )
+        x0 = rows[row]
+        x1 = rows[row + 1]
+        x2 = rows[row + 2]
+        x3 = rows[row + 3]
+        f = tail(factors, row - first)
         f0, f1, f2, f3 = f[0], f[1], f[2], f[3]
         for i in range(m):
             out[i] -= f0 * x0[i] + f1 * x1[i] + f2 * x2[i] + f3 * x3[i]

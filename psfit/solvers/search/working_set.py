@@ -197,10 +197,8 @@ class WorkingSet:
         if earlier and earlier.gram is not None:
             new[kept := self._places_of(earlier)] = False
         sums.work.product(min(int(new.sum()), m // 2), m)
-        ask, long = (
-            partial(sums.coordinator.sum, "hessian_rows", null),
-            LONG_REQUEST / sums.work.per_entry,
-        )
+        ask = partial(sums.coordinator.sum, "hessian_rows", null)
+        long = LONG_REQUEST / sums.work.per_entry
         in_strips = sums.driver.seconds_left() < np.inf and new.sum() * m > 2 * long
         if 2 * new.sum() > m and not in_strips:
             self._take_gram(np.ascontiguousarray(ask(None, columns.ravel())))
@@ -253,11 +251,9 @@ class WorkingSet:
         own, old, lead = self.state, earlier.state, np.arange(self._lead)
         groups = np.concatenate([lead, self._lead + self.sparsity.locate(earlier.sparsity.ids)])
         places = np.concatenate([lead, self._lead + self._places_of(earlier)])
-        own.chosen[:, groups], own.values[:], own.converged[:] = (
-            old.chosen,
-            old.values,
-            old.converged,
-        )
+        own.chosen[:, groups] = old.chosen
+        own.values[:] = old.values
+        own.converged[:] = old.converged
         own.corrections[groups] = old.corrections
         own.theta.reshape(-1, own.m)[:, places] = old.theta.reshape(-1, old.m)
 

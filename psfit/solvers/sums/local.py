@@ -54,10 +54,8 @@ class LocalSums:
         """Prepare for many requests about these columns. There is nothing to sum."""
         self._working, self._support = self._objective, None  # frees the old copies first
         self._working = self._objective.restrict(columns, "working set")
-        self._working_key, self._place = (
-            columns.tobytes(),
-            np.full(self._objective.design.shape[1], -1),
-        )
+        self._working_key = columns.tobytes()
+        self._place = np.full(self._objective.design.shape[1], -1)
         self._place[columns] = np.arange(len(columns))
         return np.zeros(0)
 
