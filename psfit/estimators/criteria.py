@@ -57,10 +57,16 @@ def candidates(
 ) -> list[Candidate]:
     """The facts about each model of a path. Collective."""
     comm, local, q = ready.comm, problem.local, len(problem.level)
-    weights, etas = ready.target.weights, Models.of(problem, path).predictors(problem)
+    # Sizes that gain nothing, or that a time limit has left out, repeat a smaller one's model.
+    keys = [(each.rows.tobytes(), each.result.objective) for each in path]
+    distinct = dict(zip(keys, path, strict=True))
+    weights, etas = (
+        ready.target.weights,
+        Models.of(problem, [*distinct.values()]).predictors(problem),
+    )
     n = float(comm.sum(np.array([weights.sum(), (weights > 0).sum()], np.float64)).max())
-    found = []
-    for compact in path:
+    found = {}
+    for key, compact in distinct.items():
         columns = (q * compact.rows[:, None] + np.arange(q))[compact.result.coef != 0]
         own, copies, ridge = local, 1.0, l2 * problem.ridge_shape[columns]
         if q > 1 and len(columns) > _LARGEST_EXACT:
@@ -91,8 +97,8 @@ def candidates(
                 n * q * math.log(2 * max(loss, _PERFECT * problem.null_objective, 1e-300) / q)
             )
         n_chosen = ready.count_groups(ready.chosen(compact.rows))
-        found.append(Candidate(n_chosen, ready.n_groups, n, l2, loss, deviance, df))
-    return found
+        found[key] = Candidate(n_chosen, ready.n_groups, n, l2, loss, deviance, df)
+    return [found[key] for key in keys]
 
 
 def _effective(hessian: Floats, ridge: Floats) -> float:

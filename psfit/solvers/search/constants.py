@@ -55,7 +55,7 @@ RUNNER_UP = 0.1
 #: For long restarts it grows until a descent takes this share of their budget.
 DESCENT_SHARE = 0.02
 #: Unless the gradient calls for them, it copies all of an X of up to this many entries, and of a
-#: larger one half as many or this share.
+#: larger one 40% as many or this share.
 SMALL_X, COPIED_SHARE = 1 << 20, 1 / 40
 #: Entries of X up to which one Hessian row alone is cheap, and entries of rows that are cached.
 CHEAP_ROW, CACHED_ENTRIES = 1 << 20, 1 << 21
@@ -69,14 +69,18 @@ SIZES_PER_PASS = 4
 # The swap loop.
 #: `Effort.tries` for every descent but the last.
 QUICK_TRIES = 2
-#: The relative accuracy of the refits that measure drop costs in the last.
+#: That last one is left out if a tableau alone takes this many times `Effort.persistence`.
+DEAR_TABLEAU = 10
+#: Beyond this many classes, `Effort.persistence` grows with them.
+FEW_CLASSES = 4
+#: The relative accuracy of the refits that measure drop costs.
 ROUGHLY = 1e-4
 #: Moves between refits double when a refit gains this share of what the model predicted.
 TRUSTED = 0.6
 #: A row of the Hessian comes with those of this many other good candidates, at little more cost.
 SPARE_ROWS = 2
-#: A Hessian serves until the objective has moved by this share.
-STALE = 0.03
+#: A Hessian serves until the objective has moved by this share, or by the second if it is dear.
+STALE, STALE_IF_DEAR = 0.03, 0.25
 #: Rounds of coordinate descent for the gain of a group within bounds.
 COORDINATE_ROUNDS = 8
 #: Columns that enter the tableau together. Their rows stay in the second-level cache.
@@ -101,7 +105,7 @@ LEAST_RESTART = 4e4
 #: A first descent of at most this work is followed by one from marginal screening.
 SECOND_START = 5e6
 #: Work between looks at the clock, and in one request where it can be split.
-SLICE, LONG_REQUEST = 5e6, 1e8
+SLICE, LONG_REQUEST = 5e6, 5e7
 #: Seconds past the time limit for finishing a model. After twice that, a move is abandoned.
 GRACE = 0.05
 

@@ -9,7 +9,6 @@ from psfit.solvers.search.constants import (
     ROUGHLY,
     SKIP_CHANCE,
     SPARE_ROWS,
-    STALE,
     TRUSTED,
 )
 from psfit.solvers.search.gains import drop_cost, first_above, largest, score, take_out
@@ -124,7 +123,7 @@ def _confirm(s: State, predicted: float, moves: int) -> bool:
     s.stride = larger(s.stride, 2 * moves) if trusted else larger(moves // 4, 1)
     if s.values[TRIAL] < cutoff:
         copy_fit(s, CURRENT, TRIAL)
-        if abs(value - s.values[TRIAL] - predicted) > STALE / 3 * abs(value) and not s.quadratic:
+        if abs(value - s.values[TRIAL] - predicted) > s.stale / 3 * abs(value) and not s.quadratic:
             s.has_hessian = 0  # the surprise shows that it has changed
     return s.values[TRIAL] < cutoff
 

@@ -162,6 +162,7 @@ class Search:
             if widens and not self._driver.expired():
                 self._grow(size)
             unsure = self._tries > c.QUICK_TRIES and not self.working.state.exact
+            unsure &= self._tableau_work() < c.DEAR_TABLEAU * self._effort.persistence
             if widens or unsure or self._upwards.any():
                 self._extend_for(self._descend(self._rows, self._tries))
 
@@ -185,12 +186,14 @@ class Search:
             longer = effort.at_stake * min(stake / c.HIGH_STAKE, 1.0) ** 2 * min(share, 1.0)
         most = effort.most * min(share, 1.0) * min(k / c.HARD_SIZE, 1.0) ** 3
         # A restart that can afford no more than its first tableaus gains nothing.
-        state, prices = self.working.state, self.sums.work
-        size = self._all.widest_support
-        tableau = state.m * size * (size / 4 + (not state.quadratic) * prices.per_entry)
-        if brief + longer < c.LEAST_RESTART + tableau * (1 + 2 * (not state.exact)):
+        tableaus = self._tableau_work() * (1 if self.working.state.exact else 3)
+        if brief + longer < c.LEAST_RESTART + tableaus:
             brief = longer = 0.0
         return Restarts(row, next(self._seeds), effort, brief, brief + longer, most)
+
+    def _tableau_work(self) -> float:
+        state, size = self.working.state, self._all.widest_support
+        return state.m * size * (size / 4 + (not state.quadratic) * self.sums.work.per_entry)
 
     def _mark(self, rows: list[int]) -> None:
         """Have the neighbouring sizes start from these fits in the next descent."""
@@ -202,7 +205,12 @@ class Search:
             if self._origins[row] < 0:
                 self._origins[row] = row
         effort, state = self._effort, self.working.state
-        state.slight, state.persistence = effort.slight, effort.persistence / len(self._ks) ** 0.5
+        # The Hessian that many classes share ranks swaps poorly, so they need more refits.
+        classes = max(state.q * state.softmax / c.FEW_CLASSES, 1.0)
+        state.slight, state.persistence = (
+            effort.slight,
+            effort.persistence * classes / len(self._ks) ** 0.5,
+        )
         self._gained[:], both_ways = 0, self.working.state.exact or not self._draft
         self.sums.work.spent += self.working.run(
             task=DESCEND, tries=tries, both_ways=both_ways, limit=np.inf
@@ -291,7 +299,7 @@ class Search:
             columns = min(columns, max(whole, c.CHEAP_ROW / prices.height))
         entries = prices.height * len(self._all.columns)
         if not now and entries > c.SMALL_X and self._effort is not c.EFFORTS["high"]:
-            columns = min(columns, max(c.SMALL_X / 2, c.COPIED_SHARE * entries) / prices.height)
+            columns = min(columns, max(0.4 * c.SMALL_X, c.COPIED_SHARE * entries) / prices.height)
         return int(columns / widths)
 
     def _with_best(self, ids: Indices, size: int) -> Indices:

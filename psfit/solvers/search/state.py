@@ -109,6 +109,7 @@ class State(Record):
     # and the key of the fit that it is for; and where the request has each column's Hessian row.
     has_hessian: int
     hessian_value: float
+    stale: float
     gradient_key: int
     gradient: Matrix
     cached: Integers

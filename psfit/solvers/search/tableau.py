@@ -15,7 +15,7 @@ import numpy as np
 from psfit.kernels.arrays import DEPENDENT
 from psfit.kernels.records import Vector, compiled, flat, larger, smaller, tail, vectorised
 from psfit.kernels.request import EXPANSION, ROWS, WHOLE_GRADIENT, Coefficients, add, assign, fill
-from psfit.solvers.search.constants import LONG_REQUEST, PANEL, STALE
+from psfit.solvers.search.constants import LONG_REQUEST, PANEL
 from psfit.solvers.search.state import CURRENT, State, ask, key_of, spend
 
 
@@ -289,7 +289,7 @@ def sweep_to(s: State, afresh: bool) -> None:
     """Bring the model and the tableau to the current fit. Sweeping `afresh` clears rounding."""
     chosen, value = s.chosen[CURRENT], s.values[CURRENT]
     stale = (
-        not s.quadratic and abs(value - s.hessian_value) > STALE * abs(value) * s.self_concordant
+        not s.quadratic and abs(value - s.hessian_value) > s.stale * abs(value) * s.self_concordant
     )
     if stale or not s.has_hessian:
         _expand(s)

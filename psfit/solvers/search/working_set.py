@@ -23,6 +23,8 @@ from psfit.solvers.search.constants import (
     SLICE,
     SOFTMAX_TIE,
     SPARE_GROUPS,
+    STALE,
+    STALE_IF_DEAR,
 )
 from psfit.solvers.search.refit import SHARP
 from psfit.solvers.search.state import BEST, CURRENT, DESCEND, FINISH, REFIT, RETURN, SIZES, State
@@ -145,6 +147,7 @@ class WorkingSet:
         )
         state.set(
             keys=_keys(state.n_groups.bit_length()),
+            stale=STALE_IF_DEAR if m * size * state.per_entry > 2 * LONG_REQUEST else STALE,
             entering=np.empty(k, np.intp),
             factors_of_rows=np.empty((PANEL, q + size + PANEL)),
             held=np.zeros(state.n_groups),
