@@ -23,7 +23,7 @@ class Section:
 
 SECTIONS = {
     "tasks": Section("tasks:everyday", ("abess",), needs_data=True),
-    "speed": Section("speed:headline", PEERS),
+    "speed": Section("speed:headline", PEERS, BOTH),
     "small": Section("small:small_fits", ("abess", "scikit-learn")),
     "quality": Section("quality:hard_cases", PEERS, needs_data=True),
     "objective-against-time": Section("curves:against_time", PEERS, needs_data=True),
