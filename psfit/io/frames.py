@@ -39,5 +39,8 @@ def _column(name: str, series: pd.Series) -> Column:
         return series.to_numpy(np.float64, na_value=np.nan)
     if kind not in ("string", "categorical"):
         raise ValueError(f"column {name!r} of X holds {kind} values; make it numbers or strings")
+    if kind == "categorical" and series.cat.ordered:
+        names = [level_name(level) for level in series.cat.categories]
+        return Text.spelled(series.cat.codes.to_numpy(), names, ordered=True)
     codes, levels = pd.factorize(series)
     return Text.spelled(codes, [level_name(level) for level in levels])

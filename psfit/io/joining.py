@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
 
@@ -15,12 +16,26 @@ _BLOCK_ENTRIES = 1 << 18
 
 def joined_text(parts: Sequence[Text]) -> Text:
     """The cells of these, end to end."""
-    place: dict[str, int] = {}
+    ordered = any(p.ordered for p in parts) and all(p.ordered or not p.levels for p in parts)
+    known = merged_order([part.levels for part in parts]) if ordered else []
+    place = {level: code for code, level in enumerate(known)}
     codes = [np.zeros(0, np.int32)]
     for part in parts:
         own = [place.setdefault(level, len(place)) for level in part.levels]
         codes.append(np.array([*own, -1], np.int32)[part.codes])
-    return Text(np.concatenate(codes), list(place))
+    return Text(np.concatenate(codes), list(place), ordered)
+
+
+def merged_order(orders: Sequence[Sequence[str]]) -> list[str]:
+    """All the levels, in an order that agrees with each list. If none does, as they first occur."""
+    graph = TopologicalSorter[str]()
+    for order in orders:
+        for position, level in enumerate(order):
+            graph.add(level, *order[max(0, position - 1) : position])
+    try:
+        return list(graph.static_order())
+    except CycleError:
+        return list(dict.fromkeys(level for order in orders for level in order))
 
 
 def joined_places(parts: Sequence[Places]) -> Places:

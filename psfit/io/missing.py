@@ -46,7 +46,9 @@ def filled(table: Table, fills: Fills) -> Table:
     for name in fills.keys() & texts.keys():
         codes, levels = texts[name].codes, texts[name].levels
         texts[name] = Text.spelled(
-            np.where(codes < 0, len(levels), codes), [*levels, str(fills[name])]
+            np.where(codes < 0, len(levels), codes),
+            [*levels, str(fills[name])],
+            texts[name].ordered,
         )
     return replace(table, numbers=numbers, texts=texts)
 

@@ -25,6 +25,8 @@ class Text:
 
     codes: Indices
     levels: list[str]
+    #: Whether the levels have an order of their own, in which they are then listed.
+    ordered: bool = False
 
     @classmethod
     def of(cls, column: "Column") -> "Text":
@@ -35,13 +37,15 @@ class Text:
         return cls.spelled(codes, [None if x != x else level_name(x) for x in numbers.tolist()])
 
     @classmethod
-    def spelled(cls, codes: Indices, spellings: Sequence[str | None]) -> "Text":
+    def spelled(
+        cls, codes: Indices, spellings: Sequence[str | None], ordered: bool = False
+    ) -> "Text":
         """Cells that are ``spellings[codes]``, of which some may be alike, or None for missing."""
         levels = [level for level in dict.fromkeys(spellings) if level is not None]
-        return cls(_positions(spellings, levels)[codes], levels)
+        return cls(_positions(spellings, levels)[codes], levels, ordered)
 
     def __getitem__(self, rows: Mask) -> "Text":
-        return Text(self.codes[rows], self.levels)
+        return Text(self.codes[rows], self.levels, self.ordered)
 
     def strings(self) -> np.ndarray:
         """Every cell, of which none is missing."""

@@ -1,0 +1,34 @@
+"""Dates and durations as numbers of days."""
+
+from fractions import Fraction
+
+import numpy as np
+
+from psfit.kernels.arrays import Floats
+
+_SECOND = Fraction(1, 86_400)
+# NumPy's units, in days. As a duration, a year is the Gregorian calendar's mean year.
+_DAYS = {
+    "Y": Fraction(146_097, 400),
+    "M": Fraction(146_097, 4_800),
+    "W": Fraction(7),
+    "D": Fraction(1),
+    "generic": Fraction(1),
+    "h": 3_600 * _SECOND,
+    "m": 60 * _SECOND,
+} | {unit: _SECOND / 1_000**i for i, unit in enumerate(("s", "ms", "us", "ns", "ps", "fs", "as"))}
+
+
+def in_days(values: np.ndarray) -> Floats:
+    """Durations in days, or dates in days since 1970-01-01 UTC. NaT becomes NaN."""
+    if values.dtype.kind == "M" and np.datetime_data(values.dtype)[0] in ("Y", "M"):
+        values = values.astype("datetime64[D]")
+    unit, multiple = np.datetime_data(values.dtype)
+    tick, ticks = multiple * _DAYS[unit], values.astype(np.int64)
+    if tick.numerator == 1 and tick.denominator < 2**63:
+        # Whole days stay whole, though a float cannot hold every count of nanoseconds.
+        whole, rest = np.divmod(ticks, tick.denominator)
+        days = np.where(whole == -1, ticks / tick.denominator, whole + rest / tick.denominator)
+    else:
+        days = ticks * float(tick)
+    return np.where(np.isnat(values), np.nan, days)
