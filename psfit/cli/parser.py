@@ -129,6 +129,13 @@ def _shared_options(parser: argparse.ArgumentParser, about_k: str) -> argparse._
         help="let the ridge act in the columns' own units",
     )
     columns(model, "--include", "columns that are always in the model; they count towards k")
+    model.add_argument(
+        "--reference",
+        action="append",
+        default=[],
+        metavar="COLUMN=LEVEL",
+        help="the level of a text column that the others are compared with (default: the first)",
+    )
 
     search = parser.add_argument_group("search")
     search.add_argument(
