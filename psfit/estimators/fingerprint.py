@@ -11,24 +11,38 @@ from typing import Any
 import numpy as np
 
 from psfit.kernels.arrays import is_sparse
+from psfit.problems.blocks import Blocks
+from psfit.problems.levels import Codes
 from psfit.problems.streamed import is_streamed
 
 _BLOCK_ENTRIES = 1 << 17
 
 
-def part_of_fingerprint(X: Any, first_row: int, first_column: int) -> int:
-    """The terms of a block of a matrix: dense, sparse or streamed, on either device."""
+def part_of_fingerprint(X: Any, first_row: int, first_column: int, width: int | None = None) -> int:
+    """The terms of a block of a matrix of any kind, or of its first `width` columns."""
+    positions = first_column + np.arange(X.shape[1])
+    positions[X.shape[1] if width is None else width :] = -1
+    return _terms(X, first_row, positions)
+
+
+def _terms(X: Any, first_row: int, positions: np.ndarray) -> int:
     total = 0
+    if isinstance(X, Blocks):
+        pairs = zip(X.blocks, X.places, strict=True)
+        return sum(_terms(block, first_row, positions[own]) for block, own in pairs) % 2**64
+    X, by_column = (
+        X.indicators() if isinstance(X, Codes) else X,
+        _odd(positions, 2) * (positions >= 0),
+    )
     if is_sparse(X):
         entries = (X.get() if hasattr(X, "get") and X.format != "dok" else X).tocoo()
         for start in range(0, entries.nnz, _BLOCK_ENTRIES):
             part = slice(start, start + _BLOCK_ENTRIES)
             rows = _odd(entries.row[part].astype(np.int64) + first_row, 1)
-            columns = _odd(entries.col[part].astype(np.int64) + first_column, 2)
-            total += int((rows * columns) @ _mixed(entries.data[part]))
+            total += int((rows * by_column[entries.col[part]]) @ _mixed(entries.data[part]))
         return total % 2**64
     for row, column, tile in _tiles(X):
-        columns = _odd(first_column + column + np.arange(tile.shape[1]), 2)
+        columns = by_column[column : column + tile.shape[1]]
         step = max(1, _BLOCK_ENTRIES // max(1, tile.shape[1]))
         for start in range(0, len(tile), step):
             block = tile[start : start + step]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from psfit.kernels.arrays import is_sparse
+from psfit.kernels.arrays import STORED_TYPES, is_sparse
 from psfit.kernels.cuda.gpu import adopt
 from psfit.kernels.device import device_of, is_on_gpu
 from psfit.kernels.host import Device
@@ -16,7 +16,7 @@ def on_host(data: Any) -> Any:
 
 
 def gpu_matrix(X: Any) -> tuple[Any, Device]:
-    """X as a CuPy float matrix, dense or sparse, and its GPU. Floats are not copied."""
+    """X as a CuPy matrix, dense or sparse, and its GPU. `STORED_TYPES` are not copied."""
     X = adopt(X)
     if X.ndim != 2:
         raise ValueError(f"X must have two dimensions, but has shape {X.shape}")
@@ -25,7 +25,7 @@ def gpu_matrix(X: Any) -> tuple[Any, Device]:
     sparse = is_sparse(X)
     gpu = device_of(X.data if sparse else X)
     with gpu.current():
-        if X.dtype not in (np.float32, np.float64):
+        if X.dtype not in STORED_TYPES[: 2 if sparse else None]:
             X = X.astype(np.float64)
         return X.tocsr() if sparse and X.format not in ("csr", "csc") else X, gpu
 

@@ -25,7 +25,8 @@ def fingerprint(ready: Training, *vectors: Floats, with_x: bool = False) -> str:
     with comm.agreed():
         node = comm.node if isinstance(comm, GridCommunicator) else None
         column = own_columns(ready.X.shape[1], node).start if node else 0
-        total = part_of_fingerprint(ready.X, first, len(vectors) + column) if with_x else 0
+        width = None if node else ready.encoding.n_reported
+        total = part_of_fingerprint(ready.X, first, len(vectors) + column, width) if with_x else 0
         for column, vector in enumerate(() if node and node.rank else vectors):
             total += part_of_fingerprint(vector[:, None], first, column)
     return f"{sum(comm.collect(total)) % 2**64:016x}"

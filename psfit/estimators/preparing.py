@@ -9,6 +9,7 @@ from psfit.estimators.settings import Settings
 from psfit.estimators.targets import Data
 from psfit.estimators.training import Resources, Training
 from psfit.kernels import threads
+from psfit.problems.blocks import uploaded
 from psfit.problems.placement import gains_from_gpu, on_device
 
 # From this k on, single BLAS calls are long enough to gain from its own threads.
@@ -38,5 +39,5 @@ def training(
             ready.meter.timing("transfer") if ready.device.is_gpu else nullcontext(),
             comm.agreed(),
         ):
-            ready.X = ready.device.upload(ready.X)
+            ready.X = uploaded(ready.X, ready.device)
         yield ready

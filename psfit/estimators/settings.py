@@ -1,7 +1,7 @@
 """A fit's arguments: checked, and put in terms of the design matrix."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from psfit.io.encoding import Encoding
 from psfit.io.names import require_columns
+from psfit.io.table import level_name
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.checks import require_choice, require_flag, require_integer, require_number
 from psfit.problems.first_pass import Specification
@@ -50,6 +51,7 @@ class Settings:
     feature_groups: Any = None
     include: Any = None
     bounds: Any = None
+    reference: Any = None
     solver: Any = "auto"
     effort: str = "normal"
     time_limit: float | None = None
@@ -62,6 +64,8 @@ class Settings:
             require_choice("class_weight", self.class_weight, ["balanced"])
         for weight in self.class_weight.values() if isinstance(self.class_weight, Mapping) else ():
             require_number("each class_weight", weight, positive=True)
+        if not isinstance(self.reference, Mapping | None):
+            raise ValueError("reference must be a dict from a column's name to one of its levels")
         require_number("l2", self.l2)
         require_flag("fit_intercept", self.fit_intercept)
         require_flag("standardize", self.standardize)
@@ -85,15 +89,51 @@ class Settings:
 
     def spec(self, encoding: Encoding, loss: Loss) -> Specification:
         """The arguments in terms of the columns of the design matrix."""
+        limits = self._limits(encoding.n_inputs)
         return Specification(
             loss=loss,
             fit_intercept=bool(self.fit_intercept),
             standardize=bool(self.standardize),
             groups=self._group_labels(encoding),
-            bounds=self._limits(encoding),
+            bounds=None if limits is None else limits[:, encoding.sources],
             names=None if encoding.levels else encoding.names,
             forced=self._forced_columns(encoding),
+            redundant=range(encoding.n_reported, len(encoding.sources)),
         )
+
+    def with_references(
+        self, encoding: Encoding, ordered: Collection[str]
+    ) -> tuple[Encoding, list[str]]:
+        """The encoding with each text column's reference level settled, and any warnings.
+
+        The columns that are `ordered` have a first level of their own.
+        """
+        named = {str(name): level_name(x) for name, x in (self.reference or {}).items()}
+        if not (self.fit_intercept or self.loss == "cox"):
+            if named:
+                raise ValueError("without an intercept there is no reference level to name")
+            return replace(encoding, all_levels=bool(encoding.levels)), []
+        require_columns(named, encoding.inputs, "reference: column")
+        levels = dict(encoding.levels)
+        for name, level in named.items():
+            if (own := levels.get(index := encoding.inputs.index(name))) is None:
+                raise ValueError(f"reference: column {name!r} is not text or categorical")
+            if level not in own:
+                raise ValueError(f"reference: {name!r} has no level {level!r}, only {own!r:.200}")
+            levels[index] = [level, *(other for other in own if other != level)]
+        limits, symmetric, notes = self._limits(encoding.n_inputs), [], []
+        for index, own in levels.items():
+            name = encoding.input_name(index)
+            low, high = (-np.inf, np.inf) if limits is None else limits[:, index]
+            if -low == high == np.inf:
+                symmetric += [index] * (len(own) > 2)  # of two levels, neither is special
+            elif len(own) > 1 + (-low == high) and not (name in named or name in ordered):
+                notes.append(
+                    f"The bounds on {name!r} limit each level's difference from the reference "
+                    f"level, {own[0]!r}, which is merely the first in the alphabet. Choose one "
+                    "with `reference`."
+                )
+        return replace(encoding, levels=levels, symmetric=tuple(symmetric)), notes
 
     def solver_object(self) -> Solver:
         """The solver that `solver` names."""
@@ -105,17 +145,17 @@ class Settings:
             return int(self.random_state)
         return int.from_bytes((self.random_state or np.random.default_rng()).bytes(8))
 
-    def _limits(self, encoding: Encoding) -> Floats | None:
+    def _limits(self, width: int) -> Floats | None:
+        """The bounds of each raw column, shape (2, width); None if there are none."""
         if self.bounds is None:
             return None
         sides = sides_of(self.bounds)
-        if any(side.shape not in ((), (encoding.n_inputs,)) for side in sides):
+        if any(side.shape not in ((), (width,)) for side in sides):
             raise ValueError(
-                f"each side of bounds must be one number, or one for each of the "
-                f"{encoding.n_inputs} columns"
+                f"each side of bounds must be one number, or one for each of the {width} columns"
             )
-        limits = np.array([np.broadcast_to(side, encoding.n_inputs) for side in sides])
-        return limits[:, encoding.sources] if np.isfinite(limits).any() else None
+        limits = np.array([np.broadcast_to(side, width) for side in sides])
+        return limits if np.isfinite(limits).any() else None
 
     def _group_labels(self, encoding: Encoding) -> Indices | None:
         """An integer for each column of the design matrix; None if each is on its own."""

@@ -17,8 +17,8 @@ from psfit.estimators.targets import Data, Target, class_weights, has_names
 from psfit.io.encoding import Encoding
 from psfit.io.model_file import Model
 from psfit.io.on_disk import OnDisk
-from psfit.io.table import Table
-from psfit.kernels.arrays import Floats, Mask
+from psfit.io.table import Places, Table
+from psfit.kernels.arrays import Floats, Indices, Mask
 from psfit.kernels.device import DEVICES
 from psfit.kernels.host import HOST, Device
 from psfit.problems.checks import require_choice, require_integer
@@ -85,9 +85,9 @@ class Training:
         with self.driver.phase("first pass"):
             self.target = target.agreed(comm)
             plain = Encoding(n_inputs, names, origin=data.origin)
-            self.encoding, self.X = _encoded(data.X, plain, target.weights > 0, comm)
-            if isinstance(self.X, OnDisk):
-                self.X = replace(self.X, waited=partial(self.meter.add, "reading"))
+            #: What the user should be told about the data.
+            self.notes = list[str]()
+            self.encoding, self.X = self._encoded(data.X, plain, target.weights > 0)
         with comm.agreed():
             self.spec: Specification = settings.spec(self.encoding, self.target.loss)
             n_outputs = len(self.target.y) if self.target.y.ndim > 1 else 1
@@ -141,7 +141,9 @@ class Training:
         """The problem on all rows, or on those with `counts`. The others have no effect at all."""
         with self.driver.phase("first pass"):
             arguments = self.X, self.target.y, self.weights(counts), self.comm, self.spec
-            problem = build_problem(*arguments, k=int(k), l2=float(l2), offset=self.target.offset)
+            problem = build_problem(
+                *arguments, k=int(k), l2=float(l2), offset=self.target.offset, device=self.device
+            )
         # Rounding differs with the ranks, and a resumed search must make the very same requests.
         own = {name: getattr(problem, name) for name in _WITHOUT_FEATURES}
         if self.driver.checkpoint:
@@ -151,8 +153,9 @@ class Training:
     def fit(self, start: Floats | None = None) -> Model:
         """The model for the settings' own k and ridge, the same on every rank."""
         settings, driver, y = self.settings, self.driver, self.target.y
-        shape = len(self.encoding.sources), len(y) if y.ndim > 1 else 1
+        shape = self.encoding.n_reported, len(y) if y.ndim > 1 else 1
         if start is not None and start.shape == shape:
+            start = np.pad(start, ((0, len(self.encoding.symmetric)), (0, 0)))
             driver.control = replace(driver.control, start=start)
         problem = partial(self.problem, settings.k, settings.l2)
         name = "fit" if start is None else f"fit from {digest(start)}"
@@ -160,16 +163,33 @@ class Training:
 
     def chosen(self, used: np.ndarray) -> np.ndarray:
         """The columns in a model whose coefficients are nonzero on those `used`."""
-        return np.union1d(used, self.spec.forced) if len(self.spec.forced) else used
+        return np.union1d(used, self.forced) if len(self.spec.forced) else used
+
+    @property
+    def forced(self) -> Indices:
+        """The reported columns that are in every model."""
+        forced = np.array(self.spec.forced, np.intp)
+        return forced[forced < self.encoding.n_reported]
+
+    def reported(self, result: Result) -> Result:
+        """The result with each text column's levels compared with its reference."""
+        if not self.encoding.symmetric:
+            return result
+        coef, shift = self.encoding.against_references(result.coef)
+        return replace(
+            result, coef=coef, intercept=result.intercept + shift * self.spec.fit_intercept
+        )
 
     def model(self, result: Result) -> Model:
         """The model of a result."""
-        self.meter.stamp(result, self.driver.phases)
+        self.meter.stamp(result := self.reported(result), self.driver.phases)
         loss, data = self.spec.loss, self._data
         return Model(
             loss=loss.name if isinstance(loss, BuiltInLoss) else "custom",
             link=loss.link,
-            encoding=self.encoding,
+            encoding=replace(self.encoding, symmetric=())
+            if self.encoding.symmetric
+            else self.encoding,
             chosen=self.chosen(np.flatnonzero(result.coef.any(axis=1))),
             classes=self.target.classes,
             target=data.target,
@@ -179,22 +199,28 @@ class Training:
             result=result,
         )
 
-
-def _encoded(X: Any, plain: Encoding, counted: Mask, comm: Communicator) -> tuple[Encoding, Any]:
-    """X with its text columns encoded alike on all ranks. `plain` is the encoding without any."""
-    texts = X.texts if has_names(X) else {}
-    any_names, any_text = comm.sum(np.array([has_names(X), bool(texts)], np.float64))
-    if not any_names:
-        return plain, X
-    encoding = plain.with_levels(texts, counted, comm) if any_text else plain
-    with comm.agreed():
-        if isinstance(X, OnDisk):
-            Table.of(texts, X.places).require_complete()
-            X = replace(X, encoding=encoding)
-        elif isinstance(X, Table):
-            if texts:  # in numbers alone, the first pass finds any gap
-                X.require_complete()
-            X = encoding.encode(X)
-        elif not len(counted):
-            X = np.empty((0, len(encoding.sources)))
-    return encoding, X
+    def _encoded(self, X: Any, encoding: Encoding, counted: Mask) -> tuple[Encoding, Any]:
+        """X with its text columns encoded alike on all ranks, given the encoding without any."""
+        comm, texts = self.comm, X.texts if has_names(X) else {}
+        any_names, any_text = comm.sum(np.array([has_names(X), bool(texts)], np.float64))
+        if any_text or self.settings.reference:
+            encoding = encoding.with_levels(texts, counted, comm)
+            ordered = comm.union({name for name, text in texts.items() if text.ordered})
+            with comm.agreed():
+                encoding, notes = self.settings.with_references(encoding, ordered)
+            self.notes += notes
+        if not any_names:
+            return encoding, X
+        with comm.agreed():
+            if isinstance(X, OnDisk):
+                Table.of(texts, X.places).require_complete()
+                X = X.encoded(encoding, partial(self.meter.add, "reading"))
+            elif isinstance(X, Table):
+                if texts:  # in numbers alone, the first pass finds any gap
+                    X.require_complete()
+                X = encoding.encode(X)
+            elif not len(counted):
+                X = encoding.encode(
+                    Table.of({}, Places(np.zeros(0, np.intp))), np.arange(len(encoding.sources))
+                )
+        return encoding, X

@@ -1,7 +1,9 @@
 """From raw columns to the columns of a design matrix."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,13 +11,18 @@ import numpy as np
 from psfit.comm.base import Communicator
 from psfit.io.names import Names, is_numbered, require_columns
 from psfit.io.table import Column, Table, Text
-from psfit.kernels.arrays import Indices, Mask, is_sparse
+from psfit.kernels.arrays import Floats, Indices, Mask, is_sparse
 from psfit.kernels.lazy import cached_property
 from psfit.kernels.memory import require_room
+from psfit.problems.blocks import Blocks
+from psfit.problems.levels import Codes
 
-MOST_LEVELS = 1000
+#: No more of an identifier's values than this travel between ranks.
+MOST_LEVELS = 1_000_000
 # Above this many levels, a column with one for every other row would only memorise the target.
 _FEW_LEVELS = 20
+# Up to this many, BLAS is faster on a text column's indicators than counting is on its codes.
+_WRITTEN_OUT = 8
 
 # Entries that are encoded at a time.
 _BLOCK_ENTRIES = 1 << 18
@@ -34,15 +41,20 @@ def identifier_error(name: str, symptom: str) -> ValueError:
 
 
 def agreed_levels(texts: Mapping[K, Text], comm: Communicator) -> dict[K, list[str]]:
-    """All ranks' sorted levels, cut off above the limit so that no identifier travels whole."""
-    own = {key: sorted(column.present())[: MOST_LEVELS + 1] for key, column in texts.items()}
-    # A column without levels is still text. Its place orders the columns alike on every rank.
-    keys = sorted(comm.union(set(enumerate(own))), key=lambda pair: (pair[0], repr(pair[1])))
-    found: dict[K, list[str]] = {key: [] for _, key in keys}
-    pairs = comm.union({(key, level) for key in own for level in own[key]})
-    for key, level in pairs:
-        found[key].append(level)
-    return {key: sorted(levels) for key, levels in found.items()}
+    """All ranks' levels: in their own order if they have one, and else sorted. Collective."""
+    own = {
+        key: (sorted(text.present())[: MOST_LEVELS + 1], text.levels if text.ordered else [])
+        for key, text in texts.items()
+    }
+    everyone, found = comm.collect(own), dict[K, list[str]]()
+    for key in dict.fromkeys(key for each in everyone for key in each):
+        parts = [each[key] for each in everyone if key in each]
+        # A rank may know only some of the levels, so the longest order comes first.
+        orders = sorted((order for _, order in parts), key=len, reverse=True)
+        present = set().union(*(levels for levels, _ in parts))
+        listed = dict.fromkeys(chain(*orders, sorted(present)))
+        found[key] = [level for level in listed if level in present]
+    return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,14 +72,22 @@ class Origin:
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
-    """A number stays itself. A text column becomes one indicator per level after its first."""
+    """A number stays itself. A text column becomes one indicator per level after its first.
+
+    That first level is the reference, with which the others are compared.
+    """
 
     n_inputs: int
     #: None for a matrix without column names.
     names: list[str] | None = None
-    #: The sorted levels of the text columns, by position.
+    #: The levels of the text columns, by position.
     levels: Mapping[int, list[str]] = field(default_factory=dict)
     origin: Origin = field(default_factory=Origin)
+    #: Whether there is no intercept, so that the first level has an indicator like the others.
+    all_levels: bool = False
+    #: During a fit, the text columns whose reference has an indicator too, after all the others.
+    #: A ridge then treats their levels alike.
+    symmetric: tuple[int, ...] = ()
 
     def with_levels(
         self, texts: Mapping[str, Text], counted: Mask, comm: Communicator
@@ -84,7 +104,7 @@ class Encoding:
                 if len(counted) and index not in own:
                     raise ValueError(f"column {name!r} is numeric here, but text on another rank")
                 if len(found) > min(MOST_LEVELS, max(_FEW_LEVELS, n_rows / 2)):
-                    count = f"over {MOST_LEVELS}" if len(found) > MOST_LEVELS else len(found)
+                    count = f"over {MOST_LEVELS:,}" if len(found) > MOST_LEVELS else len(found)
                     raise identifier_error(name, f"{count} different values in {n_rows:.0f} rows")
         return replace(self, levels=dict(sorted(levels.items())))
 
@@ -99,8 +119,28 @@ class Encoding:
         """The raw column behind each column of the design matrix."""
         widths = np.ones(self.n_inputs, np.intp)
         for index, levels in self.levels.items():
-            widths[index] = max(len(levels) - 1, 0)
-        return np.repeat(np.arange(self.n_inputs), widths)
+            widths[index] = max(len(levels) - (not self.all_levels), 0)
+        sources = np.repeat(np.arange(self.n_inputs), widths)
+        return np.append(sources, self.symmetric) if self.symmetric else sources
+
+    @property
+    def n_reported(self) -> int:
+        """How many columns of the design matrix a model has coefficients for."""
+        return len(self.sources) - len(self.symmetric)
+
+    @cached_property
+    def _codes(self) -> Indices:
+        """For each column of the design matrix that is an indicator, its level's position."""
+        sources = self.sources[: self.n_reported]
+        codes = np.arange(len(sources)) - sources.searchsorted(sources) + (not self.all_levels)
+        return np.append(codes, np.zeros(len(self.symmetric), np.intp))
+
+    def against_references(self, coef: Floats) -> tuple[Floats, Floats]:
+        """A fit's coefficients (columns, outputs) as reported, and what its intercepts gain."""
+        reported, references = coef[: self.n_reported].copy(), coef[self.n_reported :]
+        for source, reference in zip(self.symmetric, references, strict=False):
+            reported[self.sources[: self.n_reported] == source] -= reference
+        return reported, references.sum(axis=0)
 
     def input_name(self, source: int) -> str:
         """The name of a raw column."""
@@ -112,7 +152,7 @@ class Encoding:
         name = self.input_name(source)
         if source not in self.levels:
             return name
-        return f"{name}={self.levels[source][1 + column - np.searchsorted(self.sources, source)]}"
+        return f"{name}={self.levels[source][self._codes[column]]}"
 
     def needed(self, columns: Indices, offered: Names) -> tuple[Names, Names]:
         """The raw columns behind some of the design matrix: their names, and those in new data.
@@ -143,25 +183,52 @@ class Encoding:
         if columns is None and not self.levels:
             return table.numbers
         columns = np.arange(len(self.sources)) if columns is None else columns
+        return self.in_blocks(table, columns, partial(self.numbers, table))
+
+    def in_blocks(self, table: Table, columns: Indices, numbers: Callable[[Indices], Any]) -> Any:
+        """Text of more than a few levels as codes, beside the `numbers` of the other columns."""
+        sources = self.sources[columns]
+        coded = [s for s, own in self.levels.items() if len(own) > _WRITTEN_OUT and s in sources]
+        if not coded:
+            return numbers(columns)
+        places = [np.flatnonzero(sources == source) for source in coded]
+        codes = [self._coded(table, columns[own]) for own in places]
+        others = np.flatnonzero(~np.isin(sources, coded))
+        return Blocks([numbers(columns[others]), *codes], [others, *places])
+
+    def numbers(self, table: Table, columns: Indices) -> Floats:
+        """`encode` as one array."""
         n, sources = table.shape[0], self.sources[columns]
-        remedy = "Exclude the text columns with the most levels, or use more hosts"
+        remedy = "Exclude columns, or use more hosts"
         require_room(8 * n * len(columns), f"X, as {n:,} rows of {len(columns):,} numbers,", remedy)
-        matrix = np.zeros((n, len(columns)))
+        matrix = np.zeros((n, len(columns)), order="F")
         if not n:
             return matrix
         numeric = np.flatnonzero(~np.isin(sources, list(self.levels)))
         slots = [self._slot(table, source) for source in sources[numeric].tolist()]
-        step = max(1, _BLOCK_ENTRIES // max(1, len(slots)))
-        for start in range(0, n, step):
-            block = table.numbers[start : start + step, slots]
-            matrix[start : start + step, numeric] = block.toarray() if is_sparse(block) else block
+        step = max(1, _BLOCK_ENTRIES // n)
+        for start in range(0, len(slots), step):
+            block = table.numbers[:, slots[start : start + step]]
+            matrix[:, numeric[start : start + step]] = (
+                block.toarray() if is_sparse(block) else block
+            )
         for source in self.levels.keys() & set(sources.tolist()):
-            levels, own = self.levels[source], np.flatnonzero(sources == source)
-            place_of_level = np.full(len(levels) + 1, -1)
-            place_of_level[1 + columns[own] - np.searchsorted(self.sources, source)] = own
-            places = place_of_level[Text.of(table.cells(self.input_name(source))).recoded(levels)]
-            matrix[np.flatnonzero(places >= 0), places[places >= 0]] = 1.0
+            own = np.flatnonzero(sources == source)
+            matrix.T[own] = self._coded(table, columns[own]).codes == np.arange(len(own))[:, None]
         return matrix
+
+    def _coded(self, table: Table, columns: Indices) -> Codes:
+        """Some indicators of one text column."""
+        source = int(self.sources[columns[0]])
+        levels = self.levels[source]
+        places = np.full(len(levels) + 1, len(columns), np.int32)
+        places[self._codes[columns]] = np.arange(len(columns))
+        places[-1] = places[0]
+        if not table.shape[0]:
+            return Codes(places[:0], len(columns))
+        return Codes(
+            places[Text.of(table.cells(self.input_name(source))).recoded(levels)], len(columns)
+        )
 
     def encode_new(self, table: Table, columns: Indices, remedy: str = "") -> tuple[Any, list[str]]:
         """`encode` rows to predict, and give any warnings. `remedy` is for a missing cell."""

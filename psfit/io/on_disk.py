@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,9 +30,6 @@ class OnDisk:
     #: Which of the source's rows are in use.
     kept: Mask
     fills: Fills = field(default_factory=dict)
-    #: Once it is set, this is the design matrix and no longer the raw columns.
-    encoding: Encoding | None = None
-    waited: Callable[[float], None] = field(default=lambda seconds: None)
 
     @property
     def texts(self) -> dict[str, Text]:
@@ -43,7 +41,7 @@ class OnDisk:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.places), len(self.encoding.sources if self.encoding else self.names)
+        return len(self.places), len(self.names)
 
     def __len__(self) -> int:
         return len(self.places)
@@ -88,33 +86,58 @@ class OnDisk:
         require_columns(names, self.names)
         return filled(compacted(self.source.table(names), self.kept), self.fills)
 
-    # The rest is `psfit.problems.streamed.RowBlocks`.
+    def encoded(self, encoding: Encoding, waited: Callable[[float], None]) -> Any:
+        """The design matrix. `waited` is told the seconds that a fit stands still for the disk."""
+        if genotypes := getattr(self.source, "genotypes", None):
+            return replace(genotypes(self), spare_bytes=self.spare_bytes, waited=waited)
+        columns = np.arange(len(encoding.sources))
+        return encoding.in_blocks(self.held, columns, partial(_Numbers, self, encoding, waited))
 
     @property
     def spare_bytes(self) -> int:
         return self.source.request.budget.for_columns(len(self))
 
+
+@dataclass(frozen=True, eq=False)
+class _Numbers:
+    """Some `columns` of the design matrix, as `psfit.problems.streamed.RowBlocks`."""
+
+    X: OnDisk
+    encoding: Encoding
+    waited: Callable[[float], None]
+    columns: Indices
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.X), len(self.columns)
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.X.spare_bytes
+
     @property
     def widest(self) -> int:
-        return self.source.widest or max(self.shape[1], 1)
+        return self.X.source.widest or max(len(self.columns), 1)
 
     def cost(self, n_columns: int) -> int:
-        return n_columns if self.source.by_columns else self.shape[1]
+        return n_columns if self.X.source.by_columns else len(self.columns)
 
     def blocks(self, columns: Indices) -> Iterator[Any]:
-        assert self.encoding is not None
-        sources = np.unique(self.encoding.sources[columns]).tolist()
-        for table in self.tables(Names(self.names[source] for source in sources)):
+        columns = self.columns[columns]
+        for table in self._tables(columns):
             if not table.texts:
                 yield table.numbers
                 continue
             # Indicators take more room than the codes that they stand for.
-            n_parts = -(-len(columns) // len(sources))
+            n_parts = -(-len(columns) // len(table.names))
             part_of_row = np.arange(table.shape[0]) * n_parts // max(table.shape[0], 1)
             for part in range(n_parts):
-                yield self.encoding.encode(table[part_of_row == part], columns)
+                yield self.encoding.numbers(table[part_of_row == part], columns)
 
     def require_finite(self, column: int) -> None:
-        assert self.encoding is not None
-        for table in self.tables(Names([self.names[int(self.encoding.sources[column])]])):
+        for table in self._tables(self.columns[[column]]):
             table.require_complete("X", MISSING_REMEDY)
+
+    def _tables(self, columns: Indices) -> Iterator[Table]:
+        sources = np.unique(self.encoding.sources[columns]).tolist()
+        return self.X.tables(Names(self.X.names[source] for source in sources))

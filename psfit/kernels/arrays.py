@@ -9,6 +9,9 @@ Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
+#: The types in which a dense X is used as it is.
+STORED_TYPES = tuple(map(np.dtype, ("float64", "float32", "int8", "uint8", "int16", "uint16")))
+
 # Values this close, relatively, tie, so that rounding (which varies with ranks and threads)
 # never decides between them.
 TIE = 1e-9

@@ -18,6 +18,7 @@ __all__ = [
     "dense_products",
     "dense_times",
     "gather",
+    "genotype_sums",
     "l0_proximal",
     "leaps",
     "logistic_rows",
@@ -28,6 +29,7 @@ __all__ = [
     "sparse_moments",
     "sparse_times",
     "sparse_transposed_times",
+    "sums_by_code",
 ]
 
 _BLOCK_ENTRIES = 1 << 17
@@ -114,6 +116,23 @@ def sparse_transposed_times(X: Any, values: Floats) -> Floats:
 def sparse_gram(left: Any, weights: Floats, right: Any) -> Floats:
     """Dense ``left' diag(weights) right``, for a CSC `left` and a CSR `right`."""
     return (left.multiply(weights[:, None]).T @ right).toarray()
+
+
+def sums_by_code(codes: NDArray[np.int32], values: Floats, size: int) -> Floats:
+    """Each row of `values` summed over the entries of each code below `size`."""
+    return np.array([np.bincount(codes, row, size) for row in values], float).reshape(-1, size)
+
+
+def genotype_sums(content: NDArray[np.uint8], starts: Indices, values: Floats) -> Floats:
+    """Each row of `values` summed by code, for each variant; shape (rows, variants, 4).
+
+    Sample 4b + s has its code in bits 2s and 2s + 1 of byte b from the variant's start.
+    """
+    sums, shifts = np.empty((len(values), len(starts), 4)), np.arange(0, 8, 2)
+    for variant, start in enumerate(starts.tolist()):
+        codes = content[start : start + values.shape[1] // 4, None] >> shifts & 3
+        sums[:, variant] = sums_by_code(codes.ravel(), values, 4)
+    return sums
 
 
 def logistic_rows(y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:

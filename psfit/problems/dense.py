@@ -1,4 +1,4 @@
-"""A dense design matrix of any memory layout, in float32 or float64, on either device."""
+"""A dense design matrix of any memory layout, of floats or small integers, on either device."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -91,23 +91,28 @@ class DenseDesign:
         for old, place in reversed(list(enumerate(np.flatnonzero(kept).tolist()))):
             if old < place:
                 copy[:, place] = copy[:, old]
-        new, fresh = np.flatnonzero(~kept), self.select(columns[~kept])
+        if not kept.all():
+            self.select(columns[~kept]).copy_into(copy, np.flatnonzero(~kept))
+        return True
+
+    def copy_into(self, copy: Floats, places: Indices) -> None:
+        """``copy[:, places] = Z``, for positions on the device."""
 
         def fill(rows: slice) -> Floats:
-            copy.T[new, rows] = fresh._block(rows, order="F").T
-            return np.zeros(0)
+            copy.T[places, rows] = self._block(rows, order="F").T
+            return self.device.xp.zeros(0)
 
-        if len(new):
-            fresh._count()
-            fresh._sum_over_rows(fill, len(new))
-        return True
+        self._count()
+        self._sum_over_rows(fill, self.shape[1])
 
     def of_rows(self, rows: Any) -> "DenseDesign":
         """Some rows of Z: a slice, or positions on the device."""
         return replace(self, X=self.X[rows])
 
     def array(self) -> Floats:
-        """Z itself, for a design that is small."""
+        """Z itself, for a design that is small or `plain`. It must not be changed."""
+        if self.plain:
+            return self.X
         return self._block(slice(0, self.shape[0]))
 
     def times(self, coef: Floats) -> Floats:

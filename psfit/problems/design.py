@@ -26,11 +26,12 @@ class Design(Protocol):
     shape: tuple[int, int]
     #: How many entries X stores.
     entries: int
-    #: Z is ``(X - centre) * factor``. At first `centre` is a point near the data, which keeps the
-    #: first sums of squares accurate.
-    centre: Floats
     reads: Reads
     device: Device
+
+    @property
+    def centre(self) -> Floats:
+        """At first a point near the data, which keeps the first sums of squares accurate."""
 
     def standardised(self, centre: Floats, factor: Floats) -> Self:
         """The same X under another centre and factor."""

@@ -8,9 +8,10 @@ import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.comm.grid import GridCommunicator
-from psfit.kernels.arrays import Floats, Indices, is_sparse
+from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.host import HOST, Device
+from psfit.problems.blocks import Blocks, design_of
 from psfit.problems.checks import non_finite_message
-from psfit.problems.dense import DenseDesign
 from psfit.problems.design import Design
 from psfit.problems.losses.base import Loss
 from psfit.problems.losses.classification import Logistic
@@ -18,11 +19,9 @@ from psfit.problems.losses.regression import Huber, Squared
 from psfit.problems.null_model import best_intercepts, terms_without_features
 from psfit.problems.objective import LocalObjective
 from psfit.problems.outputs import OutputsDesign
-from psfit.problems.problem import Problem
-from psfit.problems.sparse import SparseDesign
+from psfit.problems.problem import MANY_LEVELS, Problem
 from psfit.problems.sparsity import Sparsity
 from psfit.problems.split import SplitDesign
-from psfit.problems.streamed import StreamedDesign, is_streamed
 
 # A spread below this share of the mean is rounding error.
 _CONSTANT = 8 * np.finfo(np.float64).eps
@@ -40,6 +39,8 @@ class Specification:
     bounds: Floats | None = None
     names: Sequence[str] | None = None
     forced: Sequence[int] = ()
+    #: Columns that the others and the intercept span, which only a ridge has a use for.
+    redundant: Sequence[int] = ()
 
 
 def build_problem(
@@ -52,18 +53,15 @@ def build_problem(
     k: int,
     l2: float,
     offset: Floats | None = None,
+    device: Device = HOST,
 ) -> Problem:
     """Check X and find its moments and the first gradient, in a single pass. Collective.
 
-    X is this rank's rows, as a float array or a sparse matrix on either device, or `RowBlocks`.
-    y has the shape (n,) or (outputs, n).
+    X is this rank's rows, of any kind that `design_of` takes. y has the shape (n,) or (outputs, n).
     """
     with comm.agreed():
         weights = np.ones(X.shape[0]) if weights is None else weights
-        kind: Any = (
-            StreamedDesign if is_streamed(X) else SparseDesign if is_sparse(X) else DenseDesign
-        )
-        design: Design = kind.of(X, weights)
+        design = design_of(X, weights, device)
         if isinstance(comm, GridCommunicator):
             design = SplitDesign.of(design, comm.node)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -110,7 +108,7 @@ def build_problem(
 
     with comm.agreed():
         k = k if l2 else min(k, int(n_samples) + len(spec.forced))
-        sparsity, bounds = _sparsity(spec, k, factor, q)
+        sparsity, bounds = _sparsity(spec, k, factor, q, l2)
     ridge_shape = np.repeat(np.ones(len(factor)) if spec.standardize else factor**2, q)
     return Problem(
         local=local,
@@ -130,6 +128,7 @@ def build_problem(
         centre=centre,
         factor=factor,
         level=level,
+        many_levels=_many_levels(X, sparsity.columns[::q] // q),
         null_theta=null_theta,
         null_objective=float(null_objective),
         null_gradient=gradient,
@@ -172,10 +171,12 @@ def _without_features(
 
 
 def _sparsity(
-    spec: Specification, k: int, factor: Floats, q: int
+    spec: Specification, k: int, factor: Floats, q: int, l2: float
 ) -> tuple[Sparsity, Floats | None]:
     """The set over the coefficients of unit-variance columns, and their bounds by column."""
     usable = factor > 0
+    if len(spec.redundant) and not l2:
+        usable[spec.redundant] = False
     if spec.bounds is not None:
         usable &= spec.bounds.any(axis=0)
     sparsity = Sparsity.build(k, usable, spec.groups, spec.forced)
@@ -184,6 +185,11 @@ def _sparsity(
         return sparsity, None
     bounds = np.repeat(spec.bounds / np.where(usable, factor, 1.0), q, axis=1)
     return replace(sparsity, box=bounds[:, sparsity.columns]), bounds
+
+
+def _many_levels(X: Any, usable: Indices) -> tuple[Indices, ...]:
+    texts = (np.intersect1d(own, usable) for own in (X.places[1:] if isinstance(X, Blocks) else ()))
+    return tuple(own for own in texts if len(own) > MANY_LEVELS)
 
 
 def _require_finite(design: Design, squares: Floats, names: Sequence[str] | None) -> None:

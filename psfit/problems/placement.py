@@ -12,6 +12,7 @@ from psfit.kernels.cuda.library import GpuUnavailableError
 from psfit.kernels.device import device_of, is_on_gpu
 from psfit.kernels.host import HOST, Device
 from psfit.kernels.memory import readable, require_room
+from psfit.problems.blocks import numbers_of
 from psfit.problems.factor import LARGEST_FACTOR
 from psfit.problems.streamed import is_streamed
 
@@ -34,7 +35,7 @@ _REMEDIES = "Use more GPUs, a float32 X, or device='cpu'"
 
 def gains_from_gpu(X: Any, k: int, *, quadratic: bool, threads: int, fits: int = 1) -> bool:
     """Whether the host would take longer over some fits than a GPU takes to start and receive X."""
-    if is_streamed(X):  # the disk sets the pace
+    if is_streamed(X := numbers_of(X)):  # the disk sets the pace
         return False
     n, p = X.shape
     gram_terms = X.size / max(p, 1) * min(2 * k, p, 2 * n) ** 2
@@ -60,12 +61,7 @@ def on_device(request: str, X: Any, comm: Communicator, *, gains: bool) -> Itera
     Under "auto", X stays on a GPU if it is on one. Otherwise it goes to one if some rank `gains`
     from that, and this rank's GPU works and has the room.
     """
-    if is_streamed(X):  # it is on every rank
-        with comm.agreed():
-            if request == "cuda":
-                raise ValueError("an X that is streamed from disk is fitted on the CPU only")
-        yield HOST
-        return
+    X = numbers_of(X)
     required = request == "cuda" or (request == "auto" and is_on_gpu(X))
     if not any(comm.union({required or (request == "auto" and gains)})):
         yield HOST
@@ -121,16 +117,19 @@ def _choose(X: Any, comm: Communicator, *, required: bool, allowed: bool) -> Dev
 
 
 def _bytes_of(X: Any) -> int:
+    if is_streamed(X):  # only a block is held at a time
+        return 0
     return X.data.nbytes + X.indices.nbytes if is_sparse(X) else X.nbytes
 
 
 def _bytes_needed(X: Any) -> int:
     """The least device memory for a fit, beyond what X holds there already."""
-    stored = _SPARSE_ENTRY_BYTES * X.size if is_sparse(X) else X.nbytes
+    stored = _SPARSE_ENTRY_BYTES * X.size if is_sparse(X) else _bytes_of(X)
     return stored - _bytes_of(X) * is_on_gpu(X) + 8 * _ROW_VECTORS * X.shape[0] + _WORKSPACE
 
 
 def _describe(X: Any, device: Device) -> str:
     total = f" of {readable(device.memory()[1])}" if isinstance(device, Gpu) else ""
     n, p = X.shape
-    return f"a {n:,} x {p:,} {X.dtype} X of {readable(_bytes_of(X))} on {device.name}{total}"
+    kind = "X from disk" if is_streamed(X) else f"{X.dtype} X of {readable(_bytes_of(X))}"
+    return f"a {n:,} x {p:,} {kind} on {device.name}{total}"

@@ -11,6 +11,9 @@ from psfit.problems.design import Design
 from psfit.problems.objective import LocalObjective
 from psfit.problems.sparsity import Sparsity
 
+#: Beyond this many levels, nothing square is formed for a text column.
+MANY_LEVELS = 128
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ProblemSummary:
@@ -39,6 +42,8 @@ class ProblemSummary:
     #: Each feature has a column for each output. Softmax couples them.
     n_outputs: int = 1
     softmax: bool = False
+    #: The features of each text column that has over `MANY_LEVELS` in `sparsity`.
+    many_levels: tuple[Indices, ...] = ()
     #: Where this rank's arrays are; the one field that may differ between ranks.
     device: Device = HOST
 

@@ -12,7 +12,7 @@ class Scratch:
     """Named buffers within one limit. Reusing them spares the page faults of fresh memory."""
 
     def __init__(self, device: Device, limit: int) -> None:
-        self._device = device
+        self.device = device
         #: In bytes.
         self.limit = limit
         self._buffers: dict[str, Floats] = {}
@@ -28,7 +28,7 @@ class Scratch:
                 return None
             try:
                 size = max(n * m, min(3 * n * m // 2, 3 * room // 4))
-                self._buffers[name] = self._device.xp.empty(size)
+                self._buffers[name] = self.device.xp.empty(size)
             except MemoryError:  # another process on the same GPU has taken the room
                 return None
         return self._buffers[name][: n * m].reshape(m, n).T

@@ -1,5 +1,6 @@
 """Numba kernels. `psfit.kernels.reference` documents what each computes."""
 
+from psfit.kernels.compiled.counting import genotype_sums, sums_by_code
 from psfit.kernels.compiled.dense import dense_moments, dense_products, dense_times
 from psfit.kernels.compiled.leaps import leaps
 from psfit.kernels.compiled.losses import logistic_rows, running_totals
@@ -19,6 +20,7 @@ __all__ = [
     "dense_products",
     "dense_times",
     "gather",
+    "genotype_sums",
     "l0_proximal",
     "leaps",
     "logistic_rows",
@@ -29,4 +31,5 @@ __all__ = [
     "sparse_moments",
     "sparse_times",
     "sparse_transposed_times",
+    "sums_by_code",
 ]

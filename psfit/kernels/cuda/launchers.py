@@ -18,6 +18,12 @@ _BLOCKS, _LEAST_ROWS = 4096, 32
 # Entries in the dense block that stands for some columns of a sparse matrix.
 _SPREAD_ENTRIES = 1 << 23
 _C_TYPES = {"float32": "float", "float64": "double", "int32": "int", "int64": "long long"}
+_C_TYPES |= {
+    "int8": "signed char",
+    "uint8": "unsigned char",
+    "int16": "short",
+    "uint16": "unsigned short",
+}
 _FILE_OF = {name: file for file, (names, _) in sources.FILES.items() for name in names}
 
 

@@ -3,11 +3,12 @@
 from pathlib import Path
 
 _REAL = ("float", "double")
+_SMALL = ("signed char", "unsigned char", "short", "unsigned short")
 _REAL_AND_INDEX = tuple(f"{real}, {index}" for real in _REAL for index in ("int", "long long"))
 
 #: For each .cu file, its kernels and the template arguments that they take.
 FILES = {
-    "dense": (("dense_moments", "dense_products", "dense_times", "gather"), _REAL),
+    "dense": (("dense_moments", "dense_products", "dense_times", "gather"), _REAL + _SMALL),
     "sparse": (("sparse_moments", "sparse_spread"), _REAL_AND_INDEX),
     "losses": (("logistic_rows",), _REAL),
     "projection": (("l0_proximal", "bilinear_step"), _REAL),

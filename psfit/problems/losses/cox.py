@@ -15,6 +15,7 @@ from psfit import kernels
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import LARGEST_EXPONENT, Floats, Indices
 from psfit.kernels.device import device_of
+from psfit.kernels.host import Device
 from psfit.problems.checks import require_choice
 from psfit.problems.losses.base import BuiltInLoss, Terms
 
@@ -59,7 +60,7 @@ class Cox(BuiltInLoss):
             * sets.spread(*(sets.by_step(first * sets.gone**i)[:, None] for i in (0, 1)))[:, 0]
         )
         sums = [sets.by_step(second * sets.gone**power)[:, None] for power in (0, 1, 2)]
-        curvature = RiskCurvature(sets, hazards, diagonal, sums)
+        curvature = RiskCurvature(sets, hazards, diagonal, sums, device)
         return device.put(np.float64(value)), device.put(diagonal - sets.died), curvature
 
 
@@ -137,6 +138,12 @@ class RiskCurvature:
     diagonal: Floats
     #: Each step's sums of ``mass * gone^power / denominator^2``.
     sums: list[Floats]
+    device: Device
+
+    @property
+    def weights(self) -> Floats:
+        """As for a `RowCurvature`: the diagonal alone."""
+        return self.device.put(self.diagonal)
 
     def times(self, change: Floats) -> Floats:
         device, (plain, mixed, square) = device_of(change), self.sums
@@ -154,7 +161,7 @@ class RiskCurvature:
         return product
 
     def moments(self, design: Any, slopes: Floats) -> Floats:
-        sums = design.moments(design.device.put(self.diagonal), slopes)
+        sums = design.moments(self.weights, slopes)
         for places, columns in self._batches(design):
             sums[1, places] = (columns * self.times(columns)).sum(axis=1)
         return sums

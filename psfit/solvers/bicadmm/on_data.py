@@ -25,6 +25,7 @@ from psfit.solvers.search.constants import (
     SPARE_GROUPS,
 )
 from psfit.solvers.search.fits import finish, polish, refit, report
+from psfit.solvers.search.many_levels import fits_among_levels
 from psfit.solvers.search.search import Search, promises
 from psfit.solvers.sums.local import LocalSums
 from psfit.solvers.sums.row_sums import Fit, RowSums, with_row_sums
@@ -85,13 +86,16 @@ class Run:
 
     def solve_paths(self, plan: PathPlan) -> list[list[Compact]]:
         """For each ridge of the plan, a result for each size. Collective."""
-        return self._on_root(lambda sums: self._paths(sums, plan))
+        paths = self._paths_among_levels if self._problem.many_levels else self._paths
+        return self._on_root(lambda sums: paths(sums, plan))
 
     def draft_paths(self, plan: PathPlan) -> list[Models]:
         """`solve_paths` for models that are only to be scored, as a fold's are.
 
         There is no polish and no bound, and no perturbation unless the effort is high.
         """
+        if self._problem.many_levels:
+            return [Models.of(self._problem, path) for path in self.solve_paths(plan)]
         return self._on_root(lambda sums: self._drafts(sums, plan))
 
     def _on_root(self, task: Callable[[RowSums], T]) -> T:
@@ -112,6 +116,9 @@ class Run:
             return report(sums, fit, "refit", None, bound=max(fit.lower, least))
         if not parts.swaps:
             return finish(sums, self._without_swaps(sums), method, self._exhausted, bound=least)
+        if self._problem.many_levels:
+            (fit,) = self._among_levels(sums, [sparsity.k], 1.0, draft=False)
+            return report(sums, fit, method, self._exhausted, bound=least)
         search = self._searched(sums, [sparsity.k])
         if not parts.perturbation:
             search.verify()
@@ -160,6 +167,25 @@ class Run:
             else:
                 drafts.append(search.working.models())
         return drafts
+
+    def _paths_among_levels(self, sums: RowSums, plan: PathPlan) -> list[list[Compact]]:
+        ks, paths, method = plan.limits(self._problem.sparsity), [], str(self._parts)
+        for l2 in plan.l2s:
+            sums.problem = self._problem.with_l2(l2)
+            fits = self._among_levels(sums, ks, plan.share, plan.draft)
+            paths.append([Compact.of(report(sums, fit, method, self._exhausted)) for fit in fits])
+        return paths
+
+    def _among_levels(self, sums: RowSums, ks: list[int], share: float, draft: bool) -> list[Fit]:
+        def go_on(search: Search) -> None:
+            if self._parts.perturbation and (not draft or self._driver.control.effort == "high"):
+                search.perturb(share)
+            elif not draft:
+                search.verify()
+
+        start = self._problem.support_of(self._driver.control.start)
+        start = self._without_swaps(sums).ids if self._parts.admm else start
+        return fits_among_levels(sums, ks, start, go_on, draft)
 
     def _searched(
         self, sums: RowSums, ks: list[int], draft: bool = False, care: float = 1.0

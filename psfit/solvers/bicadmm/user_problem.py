@@ -16,7 +16,7 @@ from psfit.solvers.bicadmm.iteration import Iteration, Schedule
 from psfit.solvers.driver import Driver
 from psfit.solvers.refit_swaps import Refit, RefitSwaps, Support
 from psfit.solvers.result import Result
-from psfit.solvers.search.search import refine
+from psfit.solvers.search.refine import refine
 from psfit.solvers.sums.differences import DifferenceSums
 from psfit.solvers.sums.row_sums import RowSums
 

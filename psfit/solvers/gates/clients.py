@@ -116,7 +116,7 @@ class Clients:
         def counting(routine: Callable[..., Any]) -> Callable[..., Any]:
             def serve(point: Any, *others: Any) -> Any:
                 answer = routine(point, *others)
-                self.count_for_all(2 * len(point.theta) + answer.size)
+                self.count_for_all(2 * len(getattr(point, "theta", ())) + answer.size)
                 return answer
 
             return serve

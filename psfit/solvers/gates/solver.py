@@ -18,7 +18,7 @@ from psfit.solvers.gates.averaging import Averaging
 from psfit.solvers.gates.clients import Answering, Clients
 from psfit.solvers.gates.model import GatedModel
 from psfit.solvers.result import Result
-from psfit.solvers.search.search import refine
+from psfit.solvers.search.refine import refine
 from psfit.solvers.sums.local import LocalSums
 from psfit.solvers.sums.row_sums import RowSums
 
@@ -88,7 +88,8 @@ class FederatedGates:
         with comm.agreed():
             if not problem.local.loss.separable:
                 raise ValueError("gates cannot fit the Cox loss, whose risk sets need all clients")
-            if not hasattr(problem.features, "of_rows"):
+            blocks = getattr(problem.features, "blocks", [problem.features])
+            if not all(hasattr(block, "of_rows") for block in blocks):
                 raise ValueError("gates need each client's rows whole and in memory")
         clients = Clients(problem, comm, driver.control.seed)
         clients.count_first_pass(problem)

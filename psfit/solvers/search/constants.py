@@ -109,6 +109,17 @@ SLICE, LONG_REQUEST = 5e6, 5e7
 #: Seconds past the time limit for finishing a model. After twice that, a move is abandoned.
 GRACE = 0.05
 
+# Text columns of many levels.
+#: Rounds in which the combinations that stand in for the levels are renewed, and their number.
+MOST_COMBINING, MOST_COMBINATIONS = 8, 64
+#: A column's means are among them if the levels explain this share of it. Else no gain is off by
+#: more than that.
+EXPLAINED = 0.01
+#: A combination is left out if the others span it this closely.
+LEAST_COMBINATION = 1e-6
+#: The best relative accuracy of a refit. Below it, a level that runs away has no curvature left.
+LEVELS_ACCURACY = 1e-14
+
 # The refit.
 #: Pairs of steps and gradient changes that correct a Hessian that is old or only block diagonal.
 MEMORY = 10

@@ -8,9 +8,11 @@ import numpy as np
 from psfit.kernels.arrays import TIE, Indices
 from psfit.problems.factor import LARGEST_FACTOR, Cholesky
 from psfit.solvers.result import Result, Status
+from psfit.solvers.search.constants import LEVELS_ACCURACY
 from psfit.solvers.search.refit import SHARP
 from psfit.solvers.search.state import REFIT
 from psfit.solvers.search.working_set import WorkingSet
+from psfit.solvers.sums.elimination import Elimination, has_many_levels
 from psfit.solvers.sums.local import Point
 from psfit.solvers.sums.row_sums import Fit, RowSums
 
@@ -55,6 +57,7 @@ def polished(working: WorkingSet, row: int) -> Fit:
 
 def _refitted(working: WorkingSet, row: int, accuracy: float, cutoff: float) -> Fit:
     state, point = working.state, working.state.request.point
+    accuracy = max(accuracy, LEVELS_ACCURACY * state.eliminates)
     working.sums.work.spent += working.run(task=REFIT, target=row, accuracy=accuracy, cutoff=cutoff)
     fit, sharp = working.fit(row), None
     if state.smoothing:
@@ -117,9 +120,15 @@ def _has_gone_flat(sums: RowSums, fit: Fit) -> bool:
     """Whether an output has lost nearly all of the null model's curvature in some direction."""
     problem, columns, q = sums.problem, fit.point.columns, sums.problem.n_outputs
     size = len(columns) // q + min(len(problem.null_theta), 1)
+    null = replace(fit.point, theta=np.append(problem.null_theta, np.zeros(len(columns))))
+    if has_many_levels(sums, features := columns[::q] // q):
+        hessian = Elimination(sums, features)
+        hessian.renew(fit.point, whole=False)
+        flattened = hessian.diagonal
+        hessian.renew(null, whole=False)
+        return bool((flattened < 1e-7 * hessian.diagonal).any())
     if not 0 < len(columns) * size < LARGEST_FACTOR**2:
         return False
-    null = replace(fit.point, theta=np.append(problem.null_theta, np.zeros(len(columns))))
     at_null, at_fit = (
         sums.coordinator.sum("newton_terms", point, q)[1 + q * size :].reshape(q, size, size)
         for point in (null, fit.point)

@@ -8,7 +8,7 @@ never starts above the model without features, and every step lowers the true ob
 import numpy as np
 
 from psfit.kernels.arrays import DEPENDENT, NOISE, TIE
-from psfit.kernels.records import Vector, compiled, larger, smaller, tail
+from psfit.kernels.records import CallbackError, Vector, call, compiled, larger, smaller, tail
 from psfit.kernels.request import GRADIENT, NEWTON, add, assign, dot, fill
 from psfit.solvers.search.cholesky import backward, factorise, forward
 from psfit.solvers.search.constants import LEAST_WIDTH, MEMORY, MOST_STEPS, NARROWING
@@ -56,6 +56,8 @@ def _evaluate(s: State, with_hessian: bool, known: bool) -> float:
 @compiled
 def _curvature(s: State, a: int, i: int) -> float:
     request, n = s.request, s.request.point.size
+    if s.eliminates:
+        return request.hessian[i]
     own = request.hessian[(a % request.n_hessians * n + i) * n + i] if request.n_hessians else 1.0
     return own + s.ridge[request.point.places[i]]
 
@@ -107,6 +109,11 @@ def _solve(s: State) -> float:
             factor = tail(s.factors, (a if s.bounded else a % s.request.n_hessians) * n * n)
             left += forward(factor, n, tail(step, a * n))
             backward(factor, n, tail(step, a * n))
+    elif s.eliminates:
+        if call(s.solve):
+            raise CallbackError
+        for i in range(size):
+            step[i] *= s.vectors[FREE, i]
     elif s.n_pairs:
         pair = (s.n_pairs - 1) % MEMORY
         change = s.pairs[2 * pair + 1]
@@ -220,7 +227,7 @@ def _minimise(s: State, accuracy: float, cutoff: float) -> float:
             return value
         # A Hessian is renewed once the gradients since the last have cost a third as much.
         renew = 3 * (age + 1) * _gradient_work(s) >= _hessian_work(s) or not s.self_concordant
-        renew = renew and not s.quadratic and s.request.n_hessians > 0
+        renew = renew and not s.quadratic and s.request.n_hessians + s.eliminates > 0
         # In a flat region the full step can be absurdly long.
         x, step = s.vectors[POINT], s.vectors[STEP]
         length = smaller(1.0, 100 * np.sqrt((1 + dot(x, x, size)) / dot(step, step, size)))
@@ -234,7 +241,7 @@ def _minimise(s: State, accuracy: float, cutoff: float) -> float:
         if trial == np.inf:
             previous = decrement
             break
-        _accept(s, s.softmax > 0 or not renew or s.request.n_hessians < s.q)
+        _accept(s, s.softmax > 0 or not renew or s.request.n_hessians + s.forgets < s.q)
         value, previous, age = trial, decrement, 0 if renew else age + 1
     # Rounding or a nearly flat direction has stopped it, but the gradient may still be small.
     steepness, enough = 0.0, TIE * abs(value) + 1e-14 * abs(s.null_value)

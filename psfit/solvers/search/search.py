@@ -5,17 +5,15 @@ A single fit is a path of one size.
 
 from collections.abc import Iterable
 from itertools import count
-from typing import Any
 
 import numpy as np
 
 from psfit.kernels.arrays import Floats, Indices, top_k
 from psfit.problems.factor import LARGEST_FACTOR
 from psfit.problems.problem import ProblemSummary
-from psfit.solvers.result import Result
 from psfit.solvers.search import constants as c
 from psfit.solvers.search.budget import Restarts
-from psfit.solvers.search.fits import finish, polished, refit, report
+from psfit.solvers.search.fits import polished, refit
 from psfit.solvers.search.state import DESCEND, SIZES, TRIAL
 from psfit.solvers.search.working_set import WorkingSet
 from psfit.solvers.sums.row_sums import Fit, RowSums
@@ -23,7 +21,8 @@ from psfit.solvers.sums.row_sums import Fit, RowSums
 
 def can_swap(problem: ProblemSummary) -> bool:
     """Whether a tableau on k groups is small enough to hold."""
-    return problem.by_feature.widest_support <= LARGEST_FACTOR
+    left_out = sum(len(own) - c.MOST_COMBINATIONS for own in problem.many_levels)
+    return problem.by_feature.widest_support - left_out <= LARGEST_FACTOR
 
 
 def promises(problem: ProblemSummary, gradient: Floats) -> Floats:
@@ -317,27 +316,3 @@ class Search:
         self.working = self._working_set(self._with_best(earlier.sparsity.ids, size))
         self.working.take_fits(earlier)
         self.working.form_gram(earlier)
-
-
-def refine(
-    sums: RowSums, ids: Indices, method: str, *, swaps: bool, perturb: bool, exhausted: Any
-) -> Result:
-    """The result of a `method` that has proposed the groups `ids`."""
-    problem, sparsity = sums.problem, sums.problem.by_feature
-    with sums.driver.phase("refit"):
-        fit = refit(sums, ids, sums.null)
-    held = (
-        can_swap(problem) and sparsity.widest_support * len(sparsity.columns) <= c.LARGEST_TABLEAU
-    )
-    if not (swaps and held and fit.converged and sparsity.n_forced < sparsity.k < len(sparsity)):
-        return finish(sums, fit, method, exhausted)
-    search = Search(sums, [sparsity.k], ids, restricted=False)
-    search.working.put(SIZES, ids, fit.point)
-    search.descend()
-    if perturb:
-        search.perturb()
-    else:
-        search.verify()
-    return report(
-        sums, search.polished(), method + " + swaps" + " + perturbation" * perturb, exhausted
-    )

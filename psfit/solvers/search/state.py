@@ -31,6 +31,12 @@ class State(Record):
     request: Request
     row_sums: Pointer
     pause: Pointer
+    #: If a refit `eliminates` levels, this turns a gradient into a step, and the request's
+    #: `hessian` is only the diagonal.
+    solve: Pointer
+    eliminates: int
+    #: Whether such steps are better without L-BFGS pairs, or without those so far.
+    forgets: int
 
     # The problem.
     m: int

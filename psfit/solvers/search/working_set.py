@@ -26,8 +26,9 @@ from psfit.solvers.search.constants import (
     STALE,
     STALE_IF_DEAR,
 )
-from psfit.solvers.search.refit import SHARP
+from psfit.solvers.search.refit import SHARP, STEP
 from psfit.solvers.search.state import BEST, CURRENT, DESCEND, FINISH, REFIT, RETURN, SIZES, State
+from psfit.solvers.sums.elimination import Elimination, has_many_levels
 from psfit.solvers.sums.in_memory import CompiledSums, dense_columns
 from psfit.solvers.sums.local import Point
 from psfit.solvers.sums.row_sums import Fit, RowSums
@@ -52,12 +53,17 @@ class WorkingSet:
         self._errors: list[BaseException] = []
         self._intercept_row = np.zeros(0)
         self.gram: Floats | None = None
+        eliminates = not n_sizes and has_many_levels(sums, sparsity.columns)
+        self._elimination = Elimination(sums, sparsity.columns) if eliminates else None
         self.state = state = self._new_state()
         if twin is None and n_sizes:
-            sums.coordinator.announce("keep", self.columns.ravel())
+            sums.coordinator.announce("keep", self.columns.ravel(), sums.combinations)
         #: The columns as rows, if the row sums are compiled.
         self.Z: Floats | None = twin.Z if twin else None
-        if sums.local:
+        if self._elimination:
+            sums.coordinator.announce("keep", self.columns.ravel())
+            state.set(solve=Callback(self._solve, self._errors), eliminates=1)
+        elif sums.local:
             objective = sums.local.restricted(self.columns.ravel())
             self.Z = self.Z if twin else dense_columns(objective)
         state.set(
@@ -80,7 +86,7 @@ class WorkingSet:
         size = lead + sparsity.widest_support if self.n_sizes else m
         starts = np.concatenate([np.arange(lead), lead + sparsity.starts])
         n_hessians = 1 if problem.quadratic or q * size * size > HESSIAN_ENTRIES else q
-        n_hessians *= size <= LARGEST_FACTOR + lead
+        n_hessians *= size <= LARGEST_FACTOR + lead and not self._elimination
         box = np.full((2, m), [[-np.inf], [np.inf]])
         if bounded := sparsity.box is not None:
             box[:, lead:] = sparsity.box
@@ -95,7 +101,7 @@ class WorkingSet:
             point=Coefficients(places=np.empty(size, np.intp), theta=np.empty(q * size)),
             gradient=np.empty(q * m),
             n_hessians=n_hessians,
-            hessian=np.empty(n_hessians * size * size),
+            hessian=np.empty(n_hessians * size * size or size),
         )
         return State(
             request=request,
@@ -366,7 +372,17 @@ class WorkingSet:
             total = ask("newton_terms", point, request.n_hessians if kind == NEWTON and size else 0)
             request.value, request.gradient[: q * size] = total[0], total[1 : 1 + q * size]
             request.hessian[: len(total) - 1 - q * size] = total[1 + q * size :]
+            if kind == NEWTON and self._elimination:
+                self.state.forgets = self._elimination.forgets
+                ridge = self.state.ridge * model.theta[:size]
+                self._elimination.move_to(point, request.gradient[:size] + ridge)
+                request.hessian[:size] = self._elimination.diagonal[-size:]
         self._pause()
+
+    def _solve(self) -> None:
+        assert self._elimination
+        step = self.state.vectors[STEP].reshape(self._q, -1)
+        step[:] = self._elimination.solve(step)
 
 
 @cache

@@ -38,10 +38,9 @@ def dense_columns(objective: LocalObjective) -> Floats | None:
         return None
     if threads.parts(design.shape[0], entries // 2) > 1:  # products gain more from threads
         return None
-    if getattr(design, "plain", False):
-        return np.ascontiguousarray(design.X.T)
     small = entries <= _DENSE_ENTRIES and hasattr(design, "array")
-    return np.ascontiguousarray(design.array().T) if small else None
+    at_hand = small or getattr(design, "plain", False)
+    return np.ascontiguousarray(design.array().T) if at_hand else None
 
 
 class CompiledSums(Pointer):

@@ -1,8 +1,8 @@
 """The sums over its own rows that each rank computes for the search."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,15 @@ class Point:
         return self.columns.tobytes(), self.theta.tobytes(), self.smoothing
 
 
+class Combination(NamedTuple):
+    """Further features: the standardised `features` times `basis`."""
+
+    features: Indices
+    basis: Floats
+    #: Whether the coefficients of the features have bounds.
+    bounded: bool
+
+
 class LocalSums:
     """Answers requests about a local objective, remembering what successive ones share.
 
@@ -36,7 +45,8 @@ class LocalSums:
     """
 
     def __init__(self, objective: LocalObjective) -> None:
-        self._objective = self._working = objective
+        self._given = self._objective = self._working = objective
+        self._combined = b""
         self._device = objective.device
         self._working_key = np.arange(objective.design.shape[1]).tobytes()
         self._place: Indices | None = None
@@ -48,11 +58,17 @@ class LocalSums:
         """The requests that a coordinator can make, by name."""
         for_search = self.keep, self.newton_terms, self.expansion, self.hessian_rows, self.gradients
         for_proofs = self.derivatives, self.in_intercepts, self.gradient_on, self.gram
-        return {routine.__name__: routine for routine in (*for_search, *for_proofs)}
+        return {routine.__name__: routine for routine in (*for_search, *for_proofs, self.by_row)}
 
-    def keep(self, columns: Indices) -> Floats:
-        """Prepare for many requests about these columns. There is nothing to sum."""
-        self._working, self._support = self._objective, None  # frees the old copies first
+    def keep(self, columns: Indices, combinations: Sequence[Combination] = ()) -> Floats:
+        """Prepare for many requests about these columns. There is nothing to sum.
+
+        The `combinations` are numbered after the features.
+        """
+        self._working, self._support = self._given, None  # frees the old copies first
+        if self._combined != (key := b"".join(each.basis.tobytes() for each in combinations)):
+            self._combined, self._objective, self._terms = key, self._given, None
+            self._objective = self._with(combinations) if combinations else self._given
         self._working = self._objective.restrict(columns, "working set")
         self._working_key = columns.tobytes()
         self._place = np.full(self._objective.design.shape[1], -1)
@@ -155,6 +171,22 @@ class LocalSums:
         curvature, features = self._curvatures(point).shared(), self._view(columns).features
         return curvature.gram(features, None if left is None else self._view(left).features)
 
+    def by_row(self, point: Point, left: Indices, columns: Indices) -> Floats:
+        """On ones and the features of `columns`, as rows: the diagonal of the Hessian, its row for
+        the ones, and those for `left`. It is the shared one, without what couples the rows.
+        """
+        weights, xp = self._curvatures(point).shared().weights, self._device.xp
+        features, others = self._view(columns).features, self._view(left).features
+        sums = xp.empty((2 + others.shape[1], 1 + features.shape[1]))
+        moments = features.moments(weights, weights)
+        sums[:2, 0], sums[0, 1:], sums[1, 1:] = weights.sum(), moments[1], moments[0]
+        if len(left):
+            sums[2:, 0], sums[2:, 1:] = (
+                others.transposed_times(weights),
+                features.gram(weights, others),
+            )
+        return sums
+
     def gradient_on(self, point: Point, columns: Indices) -> Floats:
         """The gradient in the coefficients of `columns`."""
         return self._view(columns).design.transposed_times(self._row_terms(point)[1])
@@ -162,6 +194,15 @@ class LocalSums:
     def gram(self, point: Point, columns: Indices) -> Floats:
         """The Hessian in the coefficients of `columns`."""
         return self._curvatures(point).gram(self._view(columns).design)
+
+    def _with(self, combinations: Sequence[Combination]) -> LocalObjective:
+        given, put = self._given, self._device.put
+        features = given.features
+        for own, basis, _ in combinations:
+            features = features.beside(given.features.select(own).times(put(basis)))
+        return replace(
+            given, design=features if given.y.ndim == 1 else replace(given.design, base=features)
+        )
 
     def _source(self, columns: Indices) -> tuple[LocalObjective, Indices]:
         if self._place is not None:

@@ -1,6 +1,6 @@
 """The global objective as rank 0 sees it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ from psfit.comm.coordinator import Coordinator
 from psfit.kernels.arrays import TIE, Floats, Indices
 from psfit.problems.problem import Problem, ProblemSummary
 from psfit.solvers.driver import Driver
-from psfit.solvers.sums.local import LocalSums, Point
+from psfit.solvers.sums.local import Combination, LocalSums, Point
 from psfit.solvers.sums.work import Work
 
 T = TypeVar("T")
@@ -39,7 +39,8 @@ class Fit:
 class RowSums:
     """Asks the ranks for sums over their rows, and counts the work.
 
-    `local` is given if this process has all the rows, and may read them without a request.
+    `local` is given if this process has all the rows, and may read them without a request. The
+    problem's last features may be `combinations` of others.
     """
 
     def __init__(
@@ -48,9 +49,10 @@ class RowSums:
         coordinator: Coordinator,
         driver: Driver,
         local: LocalSums | None = None,
+        combinations: Sequence[Combination] = (),
     ) -> None:
         self.problem, self.coordinator, self.driver = problem, coordinator, driver
-        self.local, self.work = local, Work(problem)
+        self.local, self.work, self.combinations = local, Work(problem), combinations
         nothing = np.zeros(0, np.intp)
         #: The model without features. A kink is smoothed in its objective.
         self.null = Fit(nothing, Point(nothing, problem.null_theta), problem.null_objective)

@@ -13,7 +13,7 @@ from psfit.problems.problem import Problem, ProblemSummary
 from psfit.solvers.driver import Driver
 from psfit.solvers.on_graph import OnGraph
 from psfit.solvers.result import Result
-from psfit.solvers.search.search import refine
+from psfit.solvers.search.refine import refine
 from psfit.solvers.sums.differences import DifferenceSums
 from psfit.solvers.sums.local import LocalSums, Point
 from psfit.solvers.sums.row_sums import RowSums
