@@ -37,6 +37,8 @@ SECTIONS = {
     "proof-ranks": Section("proofs:on_ranks"),
     "proof-solvers": Section("proofs:which_solver", ("pyscipopt", "highspy")),
     "losses": Section("models:other_losses", ("abess",), needs_data=True),
+    "text": Section("columns:text", ("glum",), needs_data=True),
+    "genotypes": Section("columns:genotypes"),
     "ablation": Section("ablation:parts", needs_data=True),
     "ranks": Section("resources:ranks"),
     "growth": Section("resources:growth"),

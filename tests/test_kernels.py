@@ -23,8 +23,18 @@ def test_both_forms_have_the_same_kernels():
     assert compiled.__all__ == reference.__all__
 
 
+@pytest.mark.parametrize("module", [reference, compiled])
+@pytest.mark.parametrize("n_variants", [1, 4, 7])
+def test_sums_by_code(module, rng, n_variants):
+    codes, values = rng.integers(4, size=(n_variants, 52)), rng.normal(size=(3, 52))
+    expected = np.einsum("vi,jic->vjc", values, codes[..., None] == np.arange(4))
+    content = (codes.reshape(-1, 4) @ [1, 4, 16, 64]).astype(np.uint8)
+    assert_allclose(module.genotype_sums(content, 13 * np.arange(n_variants), values), expected)
+    assert_allclose(module.sums_by_code(codes[0].astype(np.int32), values, 4), expected[:, 0])
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8])
 @pytest.mark.parametrize(("n", "p"), [(0, 11), (1, 11), (7, 11), (203, 11), (9, 139)])
 def test_dense_passes(rng, layout, dtype, n, p):
     X = LAYOUTS[layout]((rng.normal(size=(n, p)) + 50).astype(dtype))

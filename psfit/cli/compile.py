@@ -12,6 +12,7 @@ from psfit import kernels
 from psfit.estimators.classifier import SparseClassifier
 from psfit.estimators.cox import SparseCox
 from psfit.estimators.regressor import SparseRegressor
+from psfit.kernels.arrays import STORED_TYPES
 from psfit.problems.losses import LOSSES
 from psfit.solvers import BiCADMM, BranchAndBound
 
@@ -28,8 +29,10 @@ def run(args: Namespace) -> int:
     X, y = rng.normal(size=(60, 40)), rng.exponential(size=60)
     with warnings.catch_warnings(action="ignore"):
         _fits(X, y)
-    for order, dtype in product("CF", (np.float64, np.float32)):
+    for order, dtype in product("CF", STORED_TYPES):
         _passes(np.array(X, dtype, order=order))  # type: ignore[call-overload]
+    kernels.sums_by_code(np.zeros(4, np.int32), np.ones((1, 4)), 1)
+    kernels.genotype_sums(np.zeros(1, np.uint8), np.zeros(1, np.intp), np.ones((1, 4)))
     print(f"compiled in {time.perf_counter() - began:.0f} s, into {folder}")
     return 0
 

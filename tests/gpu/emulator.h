@@ -103,8 +103,8 @@ bool launch(void (*function)(Types...), const unsigned* shape, void** arguments)
 template <typename Type>
 std::string code() {
     using Entry = std::remove_pointer_t<Type>;
-    return (std::is_floating_point_v<Entry> ? "f" : "i") + std::to_string(sizeof(Entry)) +
-           (std::is_pointer_v<Type> ? "* " : " ");
+    const char* kind = std::is_floating_point_v<Entry> ? "f" : std::is_signed_v<Entry> ? "i" : "u";
+    return kind + std::to_string(sizeof(Entry)) + (std::is_pointer_v<Type> ? "* " : " ");
 }
 
 template <typename... Types>
