@@ -34,7 +34,8 @@ class Genotypes:
     #: How many samples the files have, and the ascending positions of these.
     n_samples: int
     rows: Indices
-    #: For each variant, what a missing call counts as.
+    #: The positions of these variants in the files, and what a missing call of each counts as.
+    variants: Indices
     fills: Floats
     spare_bytes: int = 0
     waited: Callable[[float], None] = field(default=lambda seconds: None)
@@ -63,7 +64,7 @@ class Genotypes:
         for start in range(0, len(self.rows), step):
             rows = self.rows[start : start + step] - 4 * first
             some = _BY_BYTE.take(packed[:, rows[0] // 4 : rows[-1] // 4 + 1], axis=0)
-            some = some.reshape(len(columns), -1).take(rows - rows[0] // 4 * 4, axis=1)
+            some = some.reshape(len(columns), 4 * some.shape[1]).take(rows - rows[0] // 4 * 4, axis=1)
             np.copyto(some, fills, where=np.isnan(some))
             yield some.T
 
@@ -79,8 +80,8 @@ class Genotypes:
 
     def _maps(self, columns: Indices) -> Iterator[tuple[Indices, NDArray[np.uint8], Indices]]:
         """Positions among the columns, a stretch of a file, and where these rows begin in it."""
-        order = np.argsort(columns)
-        ascending, before = columns[order], 0
+        order = np.argsort(variants := self.variants[columns])
+        ascending, before = variants[order], 0
         for path, count in self.files:
             for low in range(0, count, self.widest):
                 high = min(low + self.widest, count)
