@@ -34,7 +34,7 @@ def text():
     for loss, y in (("squared", eta + rng.normal(size=n)), ("poisson", rng.poisson(np.exp(eta)))):
         times, model = repeated(fit := partial(SparseRegressor(5, loss=loss).fit, X, y), 3)
         assert model.support_[-1]
-        met = times.median <= 5 and (peak := _peak(fit)) <= 3e8
+        met = (peak := _peak(fit)) <= 3e8 and times.median <= 5
         row(loss, times, f"{peak / 1e6:.0f} MB", verdict("5 s and 300 MB", met))
 
 

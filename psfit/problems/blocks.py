@@ -20,7 +20,7 @@ from psfit.problems.streamed import StreamedDesign, is_streamed
 # Entries of one block that are written out at a time, to be multiplied with another kind.
 _SPREAD_ENTRIES = 1 << 20
 # In memory, this many columns may be copied however small the blocks are.
-_COPIED_COLUMNS = 64
+_COPIED_COLUMNS = 48
 
 
 @dataclass(frozen=True, eq=False)

@@ -71,7 +71,7 @@ class LevelsDesign:
         self.reads.entries += self.entries
         scaled, table = (coef.T * self.factor).T, np.zeros((self.X.width + 1, *coef.shape[1:]))
         table[self.columns] = scaled
-        return (table - self.centre @ scaled).take(self.X.codes, axis=0)
+        return (table - self.centre @ scaled).T.take(self.X.codes, axis=-1).T
 
     def transposed_times(self, values: Floats) -> Floats:
         inside, outside = self._totals(np.atleast_2d(values))
