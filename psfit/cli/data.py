@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from psfit.cli.events import events_in, lost_censoring
 from psfit.comm.base import Communicator
 from psfit.estimators.targets import MOST_CLASSES, Data, distinct_values
 from psfit.io.names import listing
@@ -24,6 +25,8 @@ def require_roles(args: Namespace) -> None:
     roles = _role_columns(args)
     if both := sorted({*args.include, *roles} & set(args.exclude)):
         raise ValueError(f"column {both[0]!r} is in --exclude, so no other option can use it")
+    if args.columns and (unlisted := [name for name in args.include if name not in args.columns]):
+        raise ValueError(f"column {unlisted[0]!r} is in --include, so it must be in --columns too")
     if len(set(roles)) < len(roles):
         raise ValueError("two options name the same column, but each needs its own")
     if args.loss and (args.loss == "cox") != bool(args.event):
@@ -46,12 +49,14 @@ def read_data(
         text=args.text,
         exclude=args.exclude,
         n_threads=args.n_threads,
+        fits=True,
     )
     with comm.agreed():
         if not (args.target or source.target):
             columns = source.all_names()
             raise ValueError(f"say with --target which column to predict. {listing(columns)}")
-    share = read_share(source, roles=roles, fits=True)
+    share = read_share(source, roles=roles)
+    notes = share.notes + (lost_censoring(share, args.event, comm) if args.event else [])
     y, target, path = share.y(), share.target, args.data[0]
     n_rows, is_text = comm.sum(np.array([float(len(y))]))[0], y.dtype.kind == "U"
     most = max(_FEW_CLASSES, int(n_rows) // 2) if is_text or args.loss else 2
@@ -90,7 +95,7 @@ def read_data(
         offset_name=args.offset,
         origin=share.origin,
     )
-    return data, loss, share.dropped, share.notes
+    return data, loss, share.dropped, notes
 
 
 def _role_columns(args: Namespace) -> list[str]:
@@ -101,15 +106,11 @@ def _role(table: Table, role: str, name: str | None) -> Any:
     if not name:
         return None
     flag = f"--{role.replace('_', '-')}"
-    column = table.cells(name)
+    column = events_in(table, name) if role == "event" else table.cells(name)
     if isinstance(column, Text):
         if role not in ("strata", "clients"):
             raise ValueError(f"{flag}: column {name!r} is not numeric")
         return column.strings()
     if role == "sample_weight" and (column < 0).any():
         raise ValueError(f"{flag} is negative at {table.places.name(np.argmax(column < 0))}")
-    if role == "event" and (bad := (column != 0) & (column != 1)).any():
-        raise ValueError(
-            f"{flag} must be 0 or 1, but is not at {table.places.name(np.argmax(bad))}"
-        )
-    return column
+    return column.astype(np.float64, copy=False)

@@ -4,7 +4,9 @@ import argparse
 
 from psfit._version import __version__
 
-_ABOUT_DATA = "CSV or TSV, LIBSVM, Parquet, .npy, .npz or HDF5: files, a folder or a pattern"
+_ABOUT_DATA = (
+    "CSV or TSV, Excel, LIBSVM, Parquet, Feather, .npy, .npz or HDF5: files, a folder or a pattern"
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -76,6 +78,7 @@ def _shared_options(parser: argparse.ArgumentParser, about_k: str) -> argparse._
     data.add_argument(
         "--strata", metavar="COLUMN", help="for Cox's model: groups with their own baseline"
     )
+    columns(data, "--columns", "the only columns to choose from")
     columns(data, "--exclude", "columns to leave out")
     columns(data, "--text", "columns to treat as categories although they hold numbers")
     data.add_argument(
@@ -207,7 +210,15 @@ def _shared_options(parser: argparse.ArgumentParser, about_k: str) -> argparse._
 
 def _file_options(parser: argparse.ArgumentParser) -> None:
     files = parser.add_argument_group("how the files are written (default: found from them)")
-    files.add_argument("--format", choices=["csv", "libsvm", "parquet", "npy", "npz", "hdf5"])
+    files.add_argument(
+        "--format", choices=["csv", "excel", "libsvm", "parquet", "feather", "npy", "npz", "hdf5"]
+    )
+    files.add_argument("--sheet", metavar="NAME", help="of a workbook (default: the first)")
+    files.add_argument(
+        "--transpose",
+        action="store_true",
+        help="each row is a variable, with its name in the first column",
+    )
     files.add_argument("--delimiter", metavar="CHARACTER", help="or tab, or space")
     files.add_argument("--decimal", choices=[".", ","], metavar="MARK", help=". or ,")
     files.add_argument("--encoding", metavar="NAME", help="such as cp1250 or shift_jis")
@@ -241,6 +252,13 @@ def _predict_options(parser: argparse.ArgumentParser) -> None:
         choices=["error", "drop", "impute"],
         help="for a missing feature: stop, leave the row's prediction empty, or impute as the fit "
         "did (default: impute if it did, else error)",
+    )
+    parser.add_argument(
+        "--columns",
+        nargs="+",
+        action="extend",
+        metavar="COLUMN",
+        help="the only columns to use; a bare matrix is then matched by position among these",
     )
     _file_options(parser)
     parser.add_argument("--proba", action="store_true", help="add each class's probability")

@@ -17,8 +17,9 @@ from psfit.io.missing import complete_rows, filled
 from psfit.io.model_file import Model, read_model
 from psfit.io.names import Names, is_numbered
 from psfit.io.readers.formats import format_of
+from psfit.io.readers.options import WRITTEN
 from psfit.io.readers.paths import files_in
-from psfit.io.readers.share import open_source, read_columns
+from psfit.io.readers.share import listed_features, open_source, read_columns
 from psfit.io.table import Table, Text
 from psfit.kernels.arrays import Floats, Mask
 from psfit.problems.losses.classification import likeliest
@@ -34,11 +35,9 @@ def run(args: Namespace) -> int:
         raise ValueError(f"--proba needs a classifier, but {args.model} is a regression model")
     if args.proba and model.loss != "logistic":
         raise ValueError(f"--proba needs the logistic loss, but {args.model} has {model.loss}")
-    files = files_in(args.data, passed_over := list[str]())
+    files = files_in(args.data)
     if args.out:
         require_writable(args.out, sparing=[*files, args.model])
-    for message in passed_over:
-        note(message)
     scores, complete = _scores(model, files, args)
 
     on_terminal = not args.out and sys.stdout.isatty()
@@ -101,7 +100,7 @@ def _columns_used(model: Model, files: list[str], args: Namespace) -> Table:
     used = {index: encoding.input_name(index) for index in encoding.sources[model.chosen].tolist()}
     text = [name for index, name in used.items() if index in encoding.levels]
     kind, origin = reading.format or format_of(files[0], reading.encoding), encoding.origin
-    if kind == "csv" and not reading.na_values and reading.default_na:
+    if kind in WRITTEN and not reading.na_values and reading.default_na:
         reading = replace(reading, na_values=origin.na_values, default_na=origin.default_na)
     if kind == "libsvm":
         # A file need not mention the first index or the last.
@@ -110,10 +109,19 @@ def _columns_used(model: Model, files: list[str], args: Namespace) -> Table:
         width = encoding.n_inputs if last is None else last + 1 - (first or 0)
         reading = replace(reading, first_index=first, n_features=width)
     wanted = [*used.values(), *offset]
-    source = open_source(files, Communicator(), reading, wanted=wanted, text=text, every_row=True)
-    own, theirs = encoding.needed(model.chosen, source.features)
+    source = open_source(
+        args.data, Communicator(), reading, wanted=wanted, text=text, every_row=True
+    )
+    offered = listed_features(source)
+    if reading.columns and encoding.names is None:
+        own, places = encoding.needed(model.chosen, Names(range(len(offered))))
+        theirs = Names(offered[int(place[1:])] for place in places)
+    else:
+        own, theirs = encoding.needed(model.chosen, offered)
+    if reading.columns and (unlisted := [name for name in theirs if name not in offered]):
+        raise ValueError(f"the model needs the column {unlisted[0]!r}, which is not in --columns")
     offset = [name for name in offset if name not in own]
     table = read_columns(source, Names([*theirs, *offset]))
-    for message in source.notes:
+    for message in source.all_notes([table.names]):
         note(message)
     return table.renamed(Names([*own, *offset]))

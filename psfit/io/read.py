@@ -22,10 +22,13 @@ def read(
     *,
     target: str | int | None = None,
     comm: Any = None,
+    columns: str | Sequence[str | int] | None = None,
     exclude: str | Sequence[str] = (),
     text: str | Sequence[str] = (),
     missing: str = "keep",
     max_memory: float | str | None = None,
+    transpose: bool = False,
+    sheet: str | int | None = None,
     format: str | None = None,
     delimiter: str | None = None,
     decimal: str | None = None,
@@ -44,12 +47,15 @@ def read(
     Parameters
     ----------
     path : path-like, or list of them
-        CSV or TSV, LIBSVM, Parquet, .npy, .npz or HDF5: a file, or a folder or pattern of shards.
+        CSV or TSV, Excel, LIBSVM, Parquet, Feather, .npy, .npz or HDF5: a file, or a folder or
+        pattern of shards.
     target : str or int, optional
         The column to return as y; for a bare matrix also a position, or a .npy file. By default a
         LIBSVM file's labels, or an array named y. Rows without it are dropped.
     comm : None, "world" or an mpi4py communicator
         The ranks that share the rows, in consecutive runs.
+    columns : str or list of str, optional
+        The only columns to keep in X; for a bare matrix also positions.
     exclude : str or list of str
         Columns to leave out.
     text : str or list of str
@@ -59,7 +65,11 @@ def read(
         is dropped; or it takes the column's mean or commonest level over all ranks.
     max_memory : bytes, or a size such as "4G", optional
         What this process may use. By default its part of the host's free memory.
-    format : "csv", "libsvm", "parquet", "npy", "npz" or "hdf5", optional
+    transpose : bool, default False
+        Whether the file has a row for each variable, with its name in the first column.
+    sheet : str or int, optional
+        A workbook's sheet, by name or by position from 0. By default the first that has cells.
+    format : "csv", "excel", "libsvm", "parquet", "feather", "npy", "npz" or "hdf5", optional
     delimiter, decimal, encoding : str, optional
     skip_rows : int, optional
         The lines above the header. These five are found from the file unless they are given.
@@ -78,8 +88,9 @@ def read(
     X : DataFrame, array, sparse matrix, or rows on disk
         Named columns come as a frame, indexed by position in the files and with the number of rows
         dropped in ``X.attrs["dropped_rows"]``. Its text columns are categorical, with the same
-        categories on every rank if there are at most 1,000. Rows that exceed `max_memory` stay on
-        disk if the format allows it. The estimators take all of these as they are.
+        categories on every rank if there are at most a million. Dates and durations are days. Rows
+        that exceed `max_memory` stay on disk if the format allows it. The estimators take all of
+        these as they are.
     y : Series or None
     """
     ranks = connect(comm)
@@ -87,6 +98,9 @@ def read(
         exclude, text = _listed(exclude), _listed(text)
         reading = Reading(
             format=format,
+            columns=None if columns is None else tuple(_listed(columns)),
+            transpose=transpose,
+            sheet=sheet,
             delimiter=delimiter,
             decimal=decimal,
             encoding=encoding,
@@ -115,19 +129,20 @@ def read(
 
 
 def _listed(names: Any) -> list[str]:
-    return [
-        str(name)
-        for name in ([names] if np.ndim(names) == 0 and not isinstance(names, set) else names)
-    ]
+    if isinstance(names, set):  # in the same order on every rank
+        return sorted(map(str, names))
+    return [str(name) for name in ([names] if np.ndim(names) == 0 else names)]
 
 
 def _frame_of(table: Table, index: np.ndarray, comm: Communicator) -> pd.DataFrame:
     frame = pd.DataFrame(table.numbers, index, list(table.numeric), copy=False)
     texts = {name: table.texts[name] for name in table.names if name in table.texts}
-    coded = {}
+    coded, ordered = {}, comm.union({name for name, text in texts.items() if text.ordered})
     for name, agreed in agreed_levels(texts, comm).items():
         levels = agreed if len(agreed) <= MOST_LEVELS else sorted(texts[name].present())
-        coded[name] = pd.Categorical.from_codes(texts[name].recoded(levels), levels)
+        coded[name] = pd.Categorical.from_codes(
+            texts[name].recoded(levels), levels, name in ordered
+        )
     if not coded:
         return frame
     return pd.concat([frame, pd.DataFrame(coded, index)], axis=1)[list(table.names)]

@@ -64,7 +64,9 @@ class Genotypes:
         for start in range(0, len(self.rows), step):
             rows = self.rows[start : start + step] - 4 * first
             some = _BY_BYTE.take(packed[:, rows[0] // 4 : rows[-1] // 4 + 1], axis=0)
-            some = some.reshape(len(columns), 4 * some.shape[1]).take(rows - rows[0] // 4 * 4, axis=1)
+            some = some.reshape(len(columns), 4 * some.shape[1]).take(
+                rows - rows[0] // 4 * 4, axis=1
+            )
             np.copyto(some, fills, where=np.isnan(some))
             yield some.T
 

@@ -1,22 +1,26 @@
 """Files of arrays: a matrix or a table of records, and vectors with an entry for each row."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from psfit.io.joining import joined
 from psfit.io.names import Names
-from psfit.io.readers.files import decoded, named_damage
+from psfit.io.readers.files import named_damage
 from psfit.io.readers.paths import files_in
 from psfit.io.readers.source import BlockSource, Loaded, Request, Source
 from psfit.io.readers.splitting import own_ranges
 from psfit.io.readers.stored_arrays import Stored, arrays_in
 from psfit.io.table import Column, Places, Table, Text
+from psfit.io.times import in_days
+from psfit.kernels.arrays import STORED_TYPES
 
-_LABELS = ("feature_names", "names", "columns")
+_MATRICES, _LABELS = ("X", "x"), ("feature_names", "names", "columns")
 _SPARSE_PARTS = {"data", "shape", "indptr", "indices", "row", "col", "coords", "offsets", "format"}
+_KINDS = {"S": "text", "U": "text", "O": "text", "M": "dates", "m": "durations"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,38 +31,42 @@ class _Shard:
     #: The features as a matrix or as records; None if they are vectors too, or sparse.
     main: Stored | None
     vectors: dict[str, Stored]
-    is_sparse: bool = False
+    #: For a sparse matrix, what loads it.
+    load: Callable[[], Any] | None = None
 
-    def kinds(self) -> dict[str, bool]:
-        """For the columns that are not in a matrix, whether each is text."""
-        fields = self.main.dtype.fields or {} if self.main else {}
-        types = {name: field[0] for name, field in fields.items()}
+    def kinds(self) -> dict[str, str]:
+        """What the columns hold that are not in a matrix."""
+        types = {n: self.main.dtype[n] for n in self.main.dtype.names or ()} if self.main else {}
         types |= {name: vector.dtype for name, vector in self.vectors.items()}
-        return {name: dtype.kind in "SUO" for name, dtype in types.items()}
+        return {name: _KINDS.get(dtype.kind, "numbers") for name, dtype in types.items()}
 
 
 def open_arrays(request: Request, kind: str) -> Source:
     """Collective."""
     comm = request.comm
     shards = comm.from_rank_0(lambda: _survey(request, kind))
-    first, main = shards[0], shards[0].main
+    first, main, kinds = shards[0], shards[0].main, shards[0].kinds()
     ranges = [(shards[i], rows) for i, rows in own_ranges([s.n_rows for s in shards], comm)]
+    types = {shard.main.dtype.newbyteorder("=") if shard.main else None for shard in shards}
+    stored = types.pop() if len(types) == 1 else None
+    stored = np.dtype(np.uint8 if stored == np.bool_ else stored)
     source = Arrays(
         request,
         first.features,
         extras=[name for name in first.vectors if name not in first.features],
-        text={*request.text, *(name for name, is_text in first.kinds().items() if is_text)},
+        text={*request.text, *(name for name in kinds if kinds[name] == "text")},
         target="y" if "y" in first.vectors else None,
+        in_days={name: kinds[name] for name in kinds if kinds[name] in ("dates", "durations")},
         n_rows=sum(len(rows) for _, rows in ranges),
-        single=all(shard.main and shard.main.dtype == np.float32 for shard in shards),
+        stored=stored if stored in STORED_TYPES[: None if request.fits else 2] else np.dtype(float),
         streams=all(shard.main is None or shard.main.streams for shard in shards),
         by_columns=main is None or main.by_columns,
         ranges=ranges,
     )
-    if not first.is_sparse:
+    if not first.load:
         return source
     with comm.agreed():
-        return _loaded(source, kind)
+        return _loaded(source)
 
 
 def _survey(request: Request, kind: str) -> list[_Shard]:
@@ -67,13 +75,10 @@ def _survey(request: Request, kind: str) -> list[_Shard]:
         beside = [{target: arrays_in(path, "npy")["X"]} for path in files_in(target)]
         if len(beside) != len(request.paths):
             raise ValueError(f"{len(request.paths)} files of X need as many of the target")
-    shards = [
-        _shard(path, arrays_in(path, kind), more)
-        for path, more in zip(request.paths, beside, strict=True)
-    ]
+    shards = [_shard(p, kind, request, b) for p, b in zip(request.paths, beside, strict=True)]
 
     def outline(shard: _Shard) -> Any:
-        return shard.features.numbers or list(shard.features), shard.kinds(), shard.is_sparse
+        return shard.features.numbers or list(shard.features), shard.kinds(), bool(shard.load)
 
     for shard in shards[1:]:
         if outline(shard) != outline(shards[0]):
@@ -81,60 +86,92 @@ def _survey(request: Request, kind: str) -> list[_Shard]:
     return shards
 
 
-def _shard(path: str, arrays: dict[str, Stored], beside: dict[str, Stored]) -> _Shard:
-    tables = {
-        name: array
-        for name, array in arrays.items()
-        if array.dtype.names or (len(array.shape) == 2 and array.shape[1] > 1 and name != "y")
-    }
-    main = next((arrays[name] for name in ("X", "x") if name in arrays), None)
-    if is_sparse := {"data", "shape"} <= arrays.keys():
-        main, (n_rows, width) = None, arrays["shape"].whole().tolist()
-        arrays = {name: array for name, array in arrays.items() if name not in _SPARSE_PARTS}
-    elif main and not (main.dtype.names or (len(main.shape) == 2 and main.dtype.kind in "fiubO")):
-        raise ValueError(f"{path} needs a matrix of numbers, but has {main.shape} of {main.dtype}")
-    elif not main and len(tables) > 1:
-        raise ValueError(f"{path} has the matrices {list(tables)!r:.200}: name the features X")
+def _shard(path: str, kind: str, request: Request, beside: dict[str, Stored]) -> _Shard:
+    main, load, turned = None, None, request.reading.transpose
+    if kind == "hdf5":  # its library takes a while to load
+        from psfit.io.readers.hdf5 import datasets_in
+
+        arrays, marks = datasets_in(path, {*_MATRICES, *_LABELS, "y", *request.wanted})
     else:
-        main = main or next(iter(tables.values()), None)
-        n_rows = (
-            main.shape[0]
-            if main
-            else max((a.shape[0] for a in arrays.values() if a.shape), default=0)
-        )
-        width = main.shape[-1] if main else 0
+        arrays, marks = arrays_in(path, kind), {}
+    if "data" in arrays and ("shape" in arrays or "shape" in marks):
+        shape = tuple(map(int, arrays["shape"].whole() if "shape" in arrays else marks["shape"]))
+        if len(shape) != 2:
+            raise ValueError(f"{path} needs a matrix, but has the shape {shape}")
+        layout = "saved" if kind == "npz" and "format" in arrays else str(marks.get("format", ""))
+        if not layout and shape[0] == shape[1]:
+            request.remark(f"took the square sparse matrix in {path} to be CSR, and not CSC", path)
+        load = partial(_sparse_matrix, path, arrays, shape, layout, turned)
+        n_rows, width = shape[::-1] if turned else shape
+        arrays = {name: array for name, array in arrays.items() if name not in _SPARSE_PARTS}
+    elif main := _main(path, arrays):
+        arrays = {name: array for name, array in arrays.items() if array is not main}
+        main = main.transposed() if turned and not main.dtype.names else main
+        n_rows, width = main.shape[0], main.shape[-1]
+    else:
+        n_rows, width = max((a.shape[0] for a in arrays.values() if a.shape), default=0), 0
+    if turned and not (load or (main and not main.dtype.names)):
+        raise ValueError(f"transpose needs a matrix, but {path} has named columns")
     labels = next((arrays[n] for n in _LABELS if n in arrays and arrays[n].shape == (width,)), None)
+    arrays |= beside
+    if n_rows > 1:  # as MATLAB saves a row vector
+        arrays |= {
+            n: a.transposed()
+            for n, a in arrays.items()
+            if n in ("y", *beside) and a.shape == (1, n_rows)
+        }
     vectors = {
         name: array
-        for name, array in (arrays | beside).items()
-        if array.shape in ((n_rows,), (n_rows, 1)) and array is not main and array is not labels
+        for name, array in arrays.items()
+        if array.shape in ((n_rows,), (n_rows, 1)) and array is not labels
     }
-    for name in ({"y", *beside} & (arrays | beside).keys()) - vectors.keys():
-        shape = (arrays | beside)[name].shape
+    for name in ({"y", *beside} & arrays.keys()) - vectors.keys():
+        shape = arrays[name].shape
         raise ValueError(
             f"{name} has the shape {shape}, but {path} needs one value for each of {n_rows} rows"
+            + ". If the variables are in rows, give --transpose" * (width in shape and not turned)
         )
     features = Names(range(width)) if width else Names(vectors)
     if main and main.dtype.names:
         features = Names(main.dtype.names)
     elif labels:
-        features = Names(_text(name) for name in labels.whole().tolist())
+        features = Names(_text(name, path, request) for name in labels.whole().tolist())
         if len(set(features)) < width:
             raise ValueError(f"{path} has several columns of the same name")
-    return _Shard(path, n_rows, features, main, vectors, is_sparse)
+    return _Shard(path, n_rows, features, main, vectors, load)
 
 
-def _text(value: Any) -> str:
-    return decoded(value) if isinstance(value, bytes) else str(value)
+def _main(path: str, arrays: dict[str, Stored]) -> Stored | None:
+    """The array named X, or else the only matrix or table of records."""
+    if main := next((arrays[name] for name in _MATRICES if name in arrays), None):
+        if not (main.dtype.names or (len(main.shape) == 2 and main.dtype.kind in "fiubO")):
+            raise ValueError(
+                f"{path} needs a matrix of numbers, but has {main.shape} of {main.dtype}"
+            )
+        return main
+    tables = {
+        name: array
+        for name, array in arrays.items()
+        if array.dtype.names or (len(array.shape) == 2 and array.shape[1] > 1 and name != "y")
+    }
+    if len(tables) > 1:
+        raise ValueError(f"{path} has the matrices {list(tables)!r:.200}: name the features X")
+    return next(iter(tables.values()), None)
 
 
-def _column(name: str, values: Any) -> Column:
-    if values.dtype.kind in "fiub" and values.size == len(values):
-        return values.ravel().astype(np.float64)
-    if values.dtype.kind not in "SUO" or values.size != len(values):
+def _text(value: Any, path: str, request: Request) -> str:
+    return request.text_of(value, path) if isinstance(value, bytes) else str(value)
+
+
+def _column(name: str, values: Any, path: str, request: Request) -> Column:
+    if values.dtype.kind not in "fiubSUOMm" or values.size != len(values):
         raise ValueError(f"{name!r} holds values of the type {values.dtype}: exclude or convert it")
+    if values.dtype.kind in "fiub":
+        return values.ravel().astype(np.float64)
+    if values.dtype.kind in "Mm":
+        return in_days(values.ravel())
     levels, codes = np.unique(values.ravel(), return_inverse=True)
-    return Text.spelled(codes, [_text(level) or None for level in levels.tolist()])
+    return Text.spelled(codes, [_text(level, path, request) or None for level in levels.tolist()])
 
 
 @dataclass(eq=False, kw_only=True)
@@ -142,16 +179,17 @@ class Arrays(BlockSource):
     """See `BlockSource`."""
 
     ranges: list[tuple[_Shard, range]]
-    #: Whether the matrix is in float32.
-    single: bool
+    #: The type in which the matrix is held.
+    stored: Any
 
     def precision(self, names: Names) -> Any:
-        single = self.single and not any(name in names for name in self.extras)
-        return np.float32 if single else np.float64
+        others = self.extras if self.stored.kind == "f" else [*self.extras, *self.text]
+        return np.float64 if any(name in names for name in others) else self.stored
 
     def blocks(self, names: Names) -> Iterator[Table]:
         inner = any(name in self.features for name in names) and not self.by_columns
-        row_bytes = (4 if self.single else 8) * (1 + len(self.features if inner else names))
+        entry = np.dtype(self.precision(names)).itemsize
+        row_bytes = max(entry, self.stored.itemsize) * (1 + len(self.features if inner else names))
         for shard, rows in self.ranges:
             self.request.require_unchanged(shard.path)
             yield from self._tables(
@@ -168,38 +206,49 @@ class Arrays(BlockSource):
             places = Places.within(shard.path, 1 + np.arange(start, min(start + height, rows.stop)))
             block: Any = next(main) if main and len(inner) else None
             if is_matrix and block is not None and not parts:
-                precision = np.float32 if block.dtype == np.float32 else np.float64
-                table = Table(names, block.astype(precision, copy=False), {}, places)
+                table = Table(names, block.astype(self.stored, copy=False), {}, places)
             else:
                 cells = {name: next(part) for name, part in parts.items()}
                 cells |= {
                     n: block[:, slot] if is_matrix else block[n] for slot, n in enumerate(inner)
                 }
-                table = Table.of({name: _column(name, cells[name]) for name in names}, places)
+                table = Table.of(
+                    {n: _column(n, cells[n], shard.path, self.request) for n in names}, places
+                )
             yield table.with_text(self.text)
 
 
-def _loaded(source: Arrays, kind: str) -> Loaded:
+def _sparse_matrix(
+    path: str, arrays: dict[str, Stored], shape: tuple[int, ...], layout: str, turned: bool
+) -> Any:
+    """`layout` is "saved" for a file of SciPy's own, and else whatever the file says of it."""
+    from scipy import sparse
+
+    try:
+        if layout == "saved":
+            X = sparse.load_npz(path)
+        else:
+            data, indices, starts = (arrays[n].whole() for n in ("data", "indices", "indptr"))
+            by_columns = "csc" in layout.lower() or (not layout and len(starts) != shape[0] + 1)
+            X = (sparse.csc_array if by_columns else sparse.csr_array)(
+                (data, indices, starts), shape
+            )
+        if hasattr(X, "check_format"):
+            X.check_format()
+        return sparse.csr_array(X.T if turned else X)
+    except (KeyError, ValueError) as error:
+        raise ValueError(f"{path} is no valid sparse matrix: {error}") from error
+
+
+def _loaded(source: Arrays) -> Loaded:
     """A sparse matrix cannot be read in part, so each rank loads it and keeps its rows."""
     from scipy import sparse
 
     parts, names = [], Names(source.extras)
     for shard, rows in source.ranges:
+        assert shard.load
         with named_damage(shard.path):
-            try:
-                arrays = arrays_in(shard.path, kind)
-                if "format" in arrays:
-                    X = sparse.csr_array(sparse.load_npz(shard.path))
-                else:
-                    data, indices, starts = (
-                        arrays[n].whole() for n in ("data", "indices", "indptr")
-                    )
-                    X = sparse.csr_array(
-                        (data, indices, starts), (shard.n_rows, len(shard.features))
-                    )
-                X.check_format()
-            except (KeyError, ValueError) as error:
-                raise ValueError(f"{shard.path} is no valid sparse matrix: {error}") from error
+            X = shard.load()
         places = Places.within(shard.path, 1 + np.array(rows))
         parts.append(
             Table(source.features, X[rows.start : rows.stop].astype(np.float64), {}, places)
@@ -212,6 +261,7 @@ def _loaded(source: Arrays, kind: str) -> Loaded:
         extras=source.extras,
         text=source.text,
         target=source.target,
+        in_days=source.in_days,
         matrix=replace(matrix, numbers=sparse.csr_array(matrix.numbers)),
         others=source.table(wanted),
     )

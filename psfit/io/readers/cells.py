@@ -1,9 +1,12 @@
-"""What a cell's text means: a number, a missing value or a word."""
+"""What a cell's text means: a number, a date, a missing value or a word."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from psfit.io.readers.files import BREAK
 
 MISSING = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "NULL", "null", "<NA>", "\\N", "?")
 #: These can be real categories, so they are missing only among numbers.
@@ -30,13 +33,24 @@ _PLAIN = {
     mark: str.maketrans({mark: ".", "\N{MINUS SIGN}": "-"} | dict.fromkeys(other + _SPACES))
     for mark, other in _OTHER.items()
 }
-_FAILED_FORMULA = r"#(?:DIV/0!|VALUE!|NUM!|REF!|NAME\?|NULL!)"
-_AMOUNT = re.compile(rf"[-+(]?[$€£¥]? ?[-+]?\d[\d.,{_SPACES}]*[%$€£¥]?\)?|{_FAILED_FORMULA}")
+# In any language of Excel, in LibreOffice, and in a column too narrow for its number.
+_FAILED_FORMULA = r"#[^\s#]+[!?]|Err:\d{3}|#{3,}"
+_SIGNS = "$€£¥₹₩₽%"
+_AMOUNT = re.compile(
+    rf"[-+(]?(?:[{_SIGNS}]\s?)?[-+(]?\d[\d.,{_SPACES}]*[{_SIGNS}]?[-)]?|{_FAILED_FORMULA}"
+)
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d.*)?")
+_MONTH = r"[^\W\d_]{3,9}\.?"
+_ANY_DATE = re.compile(
+    rf"(?:\d{{4}}\D\d\d?\D\d\d?\D?|\d\d?([-/.]) ?\d\d?\1 ?(?:\d\d){{1,2}}"
+    rf"|\d\d?\.?[- ]?{_MONTH}[- ]?(?:\d\d){{1,2}}|{_MONTH} \d\d?, \d{{4}})(?:,?[T ]\d\d?:\d\d.*)?"
+)
+_EPOCH, _DAY = datetime(1970, 1, 1, tzinfo=UTC), timedelta(days=1)
 
 
 def trimmed(cell: str) -> str:
     """Without the spaces around it, or the quotes that a space kept from being seen as such."""
-    bare = cell.strip()
+    bare = cell.replace(BREAK, "\n").strip("\0").strip()
     if cell[:1].isspace() and len(bare) > 1 and bare[0] == bare[-1] == '"':
         bare = bare[1:-1].replace('""', '"').strip()
     return bare.replace("\r\n", "\n").replace("\r", "\n")
@@ -49,7 +63,23 @@ def is_number(cell: str) -> bool:
 
 def is_amount(cell: str) -> bool:
     """Whether it is meant as a number, be it in a form that is not read, like $5 or #DIV/0!."""
-    return is_number(cell) or bool(_AMOUNT.fullmatch(cell))
+    return is_number(cell) or bool(_AMOUNT.fullmatch(cell) and not is_like_date(cell))
+
+
+def is_like_date(cell: str) -> bool:
+    """Whether it is meant as a date, be it in a form that is not read, like 01/02/2024."""
+    return bool(_ANY_DATE.fullmatch(cell))
+
+
+def days_of(cell: str) -> float | None:
+    """Those since 1970-01-01 UTC, for an ISO 8601 date. A time without a zone counts as UTC."""
+    if not _ISO_DATE.fullmatch(cell):
+        return None
+    try:
+        moment = datetime.fromisoformat(cell.removesuffix(" UTC"))
+    except ValueError:
+        return None
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) / _DAY
 
 
 def evidence(cells: Iterable[str]) -> tuple[Counter[str], dict[str, str]]:

@@ -8,16 +8,15 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from io import BytesIO
 from typing import Any
 
 import pyarrow as pa
 
-BINARY = ("parquet", "npy", "hdf5")
-_SIGNATURES = {
-    b"PAR1": "parquet",
-    b"\x93NUMPY": "npy",
-    b"\x89HDF": "hdf5",
+#: Stands for a line break in the cells of a `TextFile.content`, so that a line is a row.
+BREAK = "\uffff"
+_COMPRESSIONS = {
     b"PK\x03\x04": "zip",
     b"\x1f\x8b": "gzip",
     **{b"BZh%d" % level: "bz2" for level in range(1, 10)},
@@ -25,51 +24,37 @@ _SIGNATURES = {
     b"\x28\xb5\x2f\xfd": "zstd",
     b"\x04\x22\x4d\x18": "lz4",
 }
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# The last takes any bytes, so that the result never depends on which detectors are installed.
+_ENCODINGS = "utf-8", "windows-1252", "latin-1"
 _DAMAGE = pa.ArrowException, OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile
 _READ = 1 << 22
 
 
 @contextmanager
-def named_damage(path: str) -> Iterator[None]:
+def named_damage(path: str, *more: type[Exception]) -> Iterator[None]:
     """Put the file's name on a library's complaint about it."""
     try:
         yield
-    except _DAMAGE as error:
+    except (*_DAMAGE, *more) as error:
         if isinstance(error, MemoryError) or getattr(error, "filename", None):
             raise
         raise ValueError(f"{path} is damaged or cut short: {error!s:.300}") from error
 
 
-def signature_of(path: str) -> str | None:
-    """The format or compression that the first bytes name."""
-    with open(path, "rb") as file:
-        head = file.read(8)
-    return next((kind for mark, kind in _SIGNATURES.items() if head.startswith(mark)), None)
+def decoded(data: bytes, encoding: str | None = None) -> tuple[str, str]:
+    """The text, and the encoding in which it was read."""
+    if data.isascii() and not (encoding and data):  # nothing to decode, and so nothing to import
+        return data.decode(), "utf-8"
+    from bs4.dammit import UnicodeDammit
+
+    found = UnicodeDammit(data, [encoding] if encoding else [], user_encodings=_ENCODINGS)
+    return found.unicode_markup or "", found.original_encoding or "utf-8"
 
 
 def members_of(path: str) -> list[str]:
-    """The arrays in a zip, or its one text file."""
+    """The files in a zip."""
     with named_damage(path), zipfile.ZipFile(path) as archive:
-        names = [name for name in archive.namelist() if not re.search("/$|^__MACOSX", name)]
-    if "[Content_Types].xml" in names or "mimetype" in names:
-        raise ValueError(f"{path} is a spreadsheet or a document: save it as CSV")
-    if not names or (len(names) > 1 and not names[0].endswith(".npy")):
-        raise ValueError(f"{path} holds {len(names)} files: unpack it, and name the folder")
-    return names
-
-
-def decoded(text: bytes) -> str:
-    """UTF-8, or else the encoding of Windows in the West."""
-    try:
-        return text.decode()
-    except UnicodeDecodeError:
-        return text.decode("cp1252", "backslashreplace")
+        return [name for name in archive.namelist() if not re.search("/$|^__MACOSX", name)]
 
 
 @dataclass(frozen=True)
@@ -77,22 +62,30 @@ class TextFile:
     """A text file. Offsets count its bytes after any decompression and change of encoding."""
 
     path: str
-    compression: str | None
+    compression: str | None = None
     #: An encoding to convert from. Without one the bytes stay, and cells are `decoded`.
-    encoding: str | None
+    encoding: str | None = None
+    #: What to read instead of the file: a sheet or a transposed table, as CSV.
+    content: bytes | None = field(default=None, repr=False)
+    #: What messages call a line, and the number of the first.
+    unit: str = "line"
+    first_line: int = 1
+    #: Whether its numbers were stored as such, so that their decimal mark is not in doubt.
+    typed: bool = False
 
     @classmethod
     def at(cls, path: str, encoding: str | None) -> "TextFile":
-        file = cls(path, signature_of(path), None)
-        if file.compression in BINARY:
-            raise ValueError(f"{path} is a {file.compression} file, and not text")
-        if encoding is None:
-            with file.open() as stream:
-                head = stream.read(4)
-            marks = _BYTE_ORDER_MARKS.items()
-            encoding = next((name for mark, name in marks if head.startswith(mark)), "utf-8")
-        plain = codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
-        return file if plain else cls(path, file.compression, encoding)
+        with open(path, "rb") as raw:
+            head = raw.read(8)
+        file = cls(path, next((v for k, v in _COMPRESSIONS.items() if head.startswith(k)), None))
+        if file.compression == "zip" and (count := len(members_of(path))) != 1:
+            raise ValueError(f"{path} holds {count} files: unpack it, and name the folder")
+        with file.open() as stream:
+            # Any byte-order mark, and a character or two.
+            marked = decoded(stream.read(8))[1]
+        encoding = encoding or (None if marked in _ENCODINGS else marked)
+        stays = not encoding or codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+        return file if stays else replace(file, encoding=encoding)
 
     @property
     def seekable(self) -> bool:
@@ -103,7 +96,9 @@ class TextFile:
     def open(self, offset: int = 0) -> Iterator[Any]:
         """A stream of the bytes from this offset."""
         with ExitStack() as stack, named_damage(self.path):
-            stream: Any = stack.enter_context(open(self.path, "rb"))
+            stream: Any = stack.enter_context(
+                BytesIO(self.content) if self.content else open(self.path, "rb")
+            )
             if self.seekable:
                 offset -= stream.seek(offset)
             elif self.compression == "zip":
@@ -126,23 +121,23 @@ class TextFile:
 
     def size(self) -> int:
         """The offset of the end."""
-        if self.seekable:
-            return os.path.getsize(self.path)
         with self.open() as stream:
+            if self.seekable:
+                return int(stream.seek(0, os.SEEK_END))
             return sum(map(len, iter(lambda: stream.read(_READ), b"")))
 
-    def head(self, least_lines: int = 8) -> tuple[bytes, int]:
+    def head(self, least_lines: int = 8) -> tuple[list[bytes], int]:
         """The first whole lines, enough to judge the file by, and their offset."""
         with self.open() as stream:
             data = more = stream.read(1 << 18)
             while more and len(data.splitlines()) <= least_lines and len(data) < 1 << 28:
                 data += (more := stream.read(len(data)))
-            if stream.read(1):
-                data = data[: max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1]
-        if b"\0" in data[:4096]:
+            cut = len(stream.read(1))
+        start = data[:4096]
+        if b"\0" in start and 20 * len(re.findall(rb"[\0-\x08\x0e-\x1f]", start)) > len(start):
             raise ValueError(
-                f"{self.path} is not text, nor Parquet, NumPy or HDF5. If it is UTF-16 without a "
-                "byte-order mark, give --encoding utf-16-le"
+                f"{self.path} is not text, nor Excel, Parquet, Feather, NumPy or HDF5. If it is "
+                "UTF-16 without a byte-order mark, give --encoding utf-16-le"
             )
         offset = len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
-        return data[offset:], offset
+        return data[offset:].splitlines(keepends=True)[: -cut or None], offset

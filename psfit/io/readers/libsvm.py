@@ -73,8 +73,7 @@ def open_libsvm(request: Request) -> Source:
 
 def _body(path: str, reading: Reading, notes: list[str]) -> Body:
     file, skipped = TextFile.at(path, reading.encoding), reading.skip_rows
-    head, offset = file.head((skipped or 0) + 8)
-    lines = head.splitlines(keepends=True)
+    lines, offset = file.head((skipped or 0) + 8)
     if skipped is None:
         skipped = next((i for i, line in enumerate(lines) if _ROW.fullmatch(line)), 0)
         if any(b":" in line and line.strip()[:1] in b"+-0123456789" for line in lines[:skipped]):
@@ -122,43 +121,41 @@ def _parsed(chunk: Chunk, path: str, reading: Reading) -> tuple[Any, Any, Places
 
 def _tidied(row: bytes, reading: Reading) -> bytes:
     """The row as scikit-learn reads it, or a ValueError that says what it has instead."""
-    label, *items = re.sub(rb"\s*:\s*(?!\s*\d+\s*:)|\s+(?=:)", lambda m: m[0].strip(), row).split()
-    if b":" in label:
+    row = re.sub(rb"\s*:\s*(?!\s*\d+\s*:)|\s+(?=:)", lambda m: m[0].strip(), row)
+    label, *items = re.split(r"[ \t]+", decoded(row)[0])
+    if ":" in label:
         raise ValueError("has no label")
-    if b"," in label and reading.decimal != ",":
+    if "," in label and reading.decimal != ",":
         raise ValueError(
-            f"has the label {decoded(label)!r:.40}. A row can have only one; if that is a decimal "
+            f"has the label {label!r:.40}. A row can have only one; if that is a decimal "
             "comma, give --decimal ,"
         )
-    entries: dict[int, bytes] = {}
+    entries: dict[int, str] = {}
     for item in items:
-        index, colon, value = item.partition(b":")
-        if index == b"qid":
+        index, colon, value = item.partition(":")
+        if index == "qid":
             continue
-        if not (colon and index.isdigit()):
-            raise ValueError(f"has {decoded(item)!r:.60} where index:value should be")
+        if not (colon and index.isdecimal()):
+            raise ValueError(f"has {item!r:.60} where index:value should be")
         least = reading.first_index or 0
         if len(index) > 18 or not least <= int(index) <= LARGEST_INDEX:
             raise ValueError(
-                f"has the index {decoded(index):.30}, but indices must be from {least} to "
+                f"has the index {index:.30}, but indices must be from {least} to "
                 f"{LARGEST_INDEX:,}. If they are hashes or identifiers, number them afresh"
             )
         if int(index) in entries:
             raise ValueError(f"has the index {int(index)} twice")
         entries[int(index)] = _number(value, reading)
-    return b" ".join(
-        [_number(label, reading), *(b"%d:%b" % item for item in sorted(entries.items()))]
-    )
+    pairs = (f"{index}:{value}" for index, value in sorted(entries.items()))
+    return " ".join([_number(label, reading), *pairs]).encode()
 
 
-def _number(text: bytes, reading: Reading) -> bytes:
+def _number(cell: str, reading: Reading) -> str:
     """What scikit-learn reads stays as it is. The rest follows the rules of a CSV file's cells."""
     with suppress(ValueError):
-        float(text)
-        return text
-    cell = decoded(text)
+        return repr(float(cell))
     if reading.decimal is None and evidence([cell])[1]:
         raise ValueError(f"has {cell!r}. If that is a decimal comma, give --decimal ,")
     if (value := _SPELLINGS[reading.decimal].number(cell)) is None:
         raise ValueError(f"has {cell!r:.60} where a number should be")
-    return repr(value).encode()
+    return repr(value)

@@ -5,20 +5,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from psfit.io.readers.cells import Spelling
 from psfit.kernels.memory import bytes_in
 from psfit.problems.checks import require_choice, require_flag, require_integer
 
-FORMATS = ("csv", "libsvm", "parquet", "npy", "npz", "hdf5")
+FORMATS = ("csv", "excel", "libsvm", "parquet", "feather", "npy", "npz", "hdf5")
+#: Those whose cells are typed by hand, and may be titles or words for a missing value.
+WRITTEN = ("csv", "excel")
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 # The options that mean nothing for the other formats.
 _SUITED = {
     "delimiter": ("csv",),
-    "na_values": ("csv",),
-    "default_na": ("csv",),
-    "header": ("csv",),
-    "decimal": ("csv", "libsvm"),
-    "encoding": ("csv", "libsvm"),
-    "skip_rows": ("csv", "libsvm"),
+    "sheet": ("excel",),
+    "na_values": WRITTEN,
+    "default_na": WRITTEN,
+    "header": WRITTEN,
+    "decimal": (*WRITTEN, "libsvm"),
+    "skip_rows": (*WRITTEN, "libsvm"),
+    "encoding": tuple(kind for kind in FORMATS if kind != "excel"),
+    "transpose": tuple(kind for kind in FORMATS if kind != "libsvm"),
     "first_index": ("libsvm",),
     "n_features": ("libsvm",),
 }
@@ -29,6 +34,9 @@ class Reading:
     """`psfit.read` documents these. None leaves a thing to be found from the file."""
 
     format: str | None = None
+    columns: Sequence[str] | None = None
+    transpose: bool = False
+    sheet: str | int | None = None
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
@@ -51,9 +59,11 @@ class Reading:
                 require_integer(name, getattr(self, name))
         if self.first_index not in (None, 0, 1):
             raise ValueError(f"first_index must be 0 or 1, not {self.first_index!r}")
+        if not isinstance(self.sheet, str | None):
+            require_integer("sheet", self.sheet)
         require_choice("missing", self.missing, ("keep", "error", "drop", "impute"))
-        require_flag("header", self.header)
-        require_flag("default_na", self.default_na)
+        for name in ("header", "default_na", "transpose"):
+            require_flag(name, getattr(self, name))
         if (mark := self.separator) is not None and not (
             len(mark) == 1 and mark.isascii() and mark not in '"\r\n\0'
         ):
@@ -70,6 +80,12 @@ class Reading:
         """The delimiter as a character."""
         return self.delimiter and _DELIMITER_NAMES.get(self.delimiter, self.delimiter)
 
+    @property
+    def missing_numbers(self) -> frozenset[str]:
+        """What stands for a missing number, under either decimal mark."""
+        spellings = (Spelling.of(mark, False, self.na_values, self.default_na) for mark in ".,")
+        return frozenset().union(*(spelling.missing_number for spelling in spellings))
+
     def budget(self) -> float | None:
         """`max_memory` in bytes."""
         return None if self.max_memory is None else bytes_in("max_memory", self.max_memory)
@@ -79,5 +95,5 @@ class Reading:
         for name, kinds in _SUITED.items():
             if kind not in kinds and getattr(self, name) != getattr(Reading, name):
                 raise ValueError(
-                    f"{name} applies to {' and '.join(kinds)} files, but {path} is read as {kind}"
+                    f"{name} applies to {', '.join(kinds)} files, but {path} is read as {kind}"
                 )

@@ -43,15 +43,10 @@ def quote_marks(data: bytes, delimiter: str | None) -> Indices:
     return np.array(kept, np.intp)
 
 
-def unquoted(positions: Indices, marks: Indices) -> Mask:
-    """Which positions are outside every quoted stretch."""
-    return np.searchsorted(marks, positions) % 2 == 0
-
-
 def record_ends(data: bytes, delimiter: str | None) -> Indices:
     """The offset after each record that has a line end."""
     ends = np.flatnonzero(line_ends(data))
-    return ends[unquoted(ends, quote_marks(data, delimiter))] + 1
+    return ends[np.searchsorted(quote_marks(data, delimiter), ends) % 2 == 0] + 1
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -15,12 +16,12 @@ from psfit.io.names import Names, require_columns
 from psfit.io.on_disk import OnDisk
 from psfit.io.readers.arrays import open_arrays
 from psfit.io.readers.budget import Budget
-from psfit.io.readers.delimited import Delimited, open_csv
+from psfit.io.readers.delimited import open_csv
 from psfit.io.readers.formats import format_of
 from psfit.io.readers.libsvm import open_libsvm
-from psfit.io.readers.options import Reading
-from psfit.io.readers.paths import Paths, files_in
-from psfit.io.readers.source import BlockSource, Request, Source
+from psfit.io.readers.options import WRITTEN, Reading
+from psfit.io.readers.paths import Paths, files_in, partitions_of
+from psfit.io.readers.source import BlockSource, Loaded, Request, Source
 from psfit.io.table import Table, Text, is_missing
 from psfit.kernels.arrays import Indices
 from psfit.kernels.memory import readable, require_room
@@ -31,8 +32,9 @@ class Share:
     """This rank's consecutive share of the rows that are kept."""
 
     X: Table | OnDisk
-    #: The target and the other columns that are no features, and the target's name.
+    #: The target and the other columns that are no features; the same for the rows dropped.
     aside: Table
+    left_out: Table
     target: str | None
     #: Each row's position among all ranks' rows, before any was dropped.
     positions: Indices
@@ -61,53 +63,68 @@ def open_source(
     exclude: Collection[str] = (),
     n_threads: int | None = None,
     every_row: bool = False,
+    fits: bool = False,
 ) -> Source:
     """The files, ready to be read; see `Request`. Collective."""
 
-    def survey() -> tuple[list[str], str, list[str]]:
+    def survey() -> tuple[list[str], str, dict[str, Any], list[str]]:
         files = files_in(paths, notes := list[str]())
         kinds = {reading.format or format_of(file, reading.encoding): file for file in files}
         if len(kinds) > 1:
             listed = " and ".join(f"{file} is {kind}" for kind, file in kinds.items())
             raise ValueError(f"the files must be of one format, but {listed}")
         reading.require_suited(kind := kinds.popitem()[0], files[0])
-        return files, kind, notes
+        return files, kind, partitions_of(paths, files), notes
 
-    files, kind, notes = comm.from_rank_0(survey)
+    files, kind, partitions, notes = comm.from_rank_0(survey)
     comm.require_same({"the target": target, "the way to read": reading})
-    wanted = {*wanted, *filter(None, [target])}
+    wanted = {*wanted, *filter(None, [target]), *(reading.columns or ())}
     threads, budget = n_threads or comm.share_of_cores(), Budget.of(reading.budget(), comm)
     request = Request(
-        files, comm, reading, target, wanted, text, exclude, budget, threads, every_row
+        files,
+        comm,
+        reading,
+        target,
+        wanted,
+        text,
+        exclude,
+        budget,
+        threads,
+        every_row,
+        fits,
+        partitions,
     )
     source = _opened(request, kind)
+    for name in filter(request.reads, partitions):
+        outcome = "is read as a column" if name in source.features else "is left out"
+        notes.append(f"the partition {name!r}, in the names of folders, {outcome}")
     source.notes[:0] = notes
     return source
 
 
 def _opened(request: Request, kind: str) -> Source:
-    if kind == "parquet":  # its library takes a while to load
-        from psfit.io.readers.parquet import open_parquet
+    is_columnar = kind in ("parquet", "feather")
+    if kind in WRITTEN or (is_columnar and request.reading.transpose):
+        return open_csv(request, kind)
+    if is_columnar:  # its library takes a while to load
+        from psfit.io.readers.columnar import open_columnar
 
-        return open_parquet(request)
-    if kind in ("csv", "libsvm"):
-        return open_csv(request) if kind == "csv" else open_libsvm(request)
-    return open_arrays(request, kind)
+        return open_columnar(request, kind)
+    return open_libsvm(request) if kind == "libsvm" else open_arrays(request, kind)
 
 
-def read_share(source: Source, *, roles: Collection[str] = (), fits: bool = False) -> Share:
-    """Every column that is not excluded, with the target and the `roles` set aside. Collective.
-
-    If the features go straight to a fit, as `fits` says, an identifier among them is refused early.
-    """
+def read_share(source: Source, *, roles: Collection[str] = ()) -> Share:
+    """Every column that is not left out, with the target and the `roles` set aside. Collective."""
     request, comm = source.request, source.request.comm
     with comm.agreed():
-        target = _target(source)
+        target = request.target or source.target
+        target = target and _named(source, target)
         aside = Names(dict.fromkeys([*filter(None, [target]), *roles]))
         for name in [*aside, *request.exclude, *request.text]:
             _require(source, name, "target" if name == target else "column")
-        features = source.features.without([*aside, *request.exclude])
-    X, others, notes = _held_or_left(source, features, aside, MOST_LEVELS if fits else np.inf)
+        features = listed_features(source).without([*aside, *request.exclude])
+    X, others, notes = _held_or_left(source, features, aside)
+    notes[:0] = source.all_notes([features, aside])
     policy = request.reading.missing
     with comm.agreed():
         kept = ~is_missing(others.cells(target)) if target else np.ones(X.shape[0], dtype=bool)
@@ -116,6 +133,7 @@ def read_share(source: Source, *, roles: Collection[str] = (), fits: bool = Fals
             for blocks in (*_strips(X), [others]):
                 kept &= np.concatenate([kept[:0], *map(complete_rows, blocks)])
             counts[2] = int((~kept).sum()) - counts[1]
+        left_out = others[~kept]
         X, others = compacted(X, kept) if isinstance(X, Table) else X.with_rows(kept), others[kept]
         if policy != "keep":
             others.require_complete("the data")
@@ -123,7 +141,7 @@ def read_share(source: Source, *, roles: Collection[str] = (), fits: bool = Fals
             others.only(Names([target])).require_complete("the target")
         if policy == "error":  # the first pass finds those among numbers on disk
             at_hand = X if isinstance(X, Table) else X.held
-            at_hand.require_complete("X", MISSING_REMEDY)
+            at_hand.require_complete("X", MISSING_REMEDY + source.about_missing)
 
     heights, untargeted, incomplete = zip(*comm.collect(counts), strict=True)
     notes += _counted("dropped", sum(untargeted), "row", f" without {target!r}")
@@ -138,7 +156,21 @@ def read_share(source: Source, *, roles: Collection[str] = (), fits: bool = Fals
     reading = request.reading
     origin = Origin(fills, source.first_index, tuple(reading.na_values), reading.default_na)
     dropped = sum(untargeted) + sum(incomplete)
-    return Share(X, others, target, positions, dropped, notes, origin)
+    return Share(X, others, left_out, target, positions, dropped, notes, origin)
+
+
+def listed_features(source: Source) -> Names:
+    """Those of the option `columns`, or else all."""
+    if (listed := source.request.reading.columns) is None:
+        return source.features
+    names = list(dict.fromkeys(_named(source, name) for name in listed))
+    for name in names:
+        _require(source, name, "column")
+    if isinstance(source, Loaded) or source.features.numbers:  # they are matched by position
+        names = sorted(
+            (name for name in names if name in source.features), key=source.features.index
+        )
+    return Names(names)
 
 
 def read_columns(source: Source, names: Names) -> Table:
@@ -150,9 +182,9 @@ def read_columns(source: Source, names: Names) -> Table:
 
 
 def _held_or_left(
-    source: Source, features: Names, aside: Names, most_levels: float
+    source: Source, features: Names, aside: Names
 ) -> tuple[Table | OnDisk, Table, list[str]]:
-    """The features, on disk if any rank lacks the room; the columns set aside; and the notes."""
+    """The features, on disk if any rank lacks the room; the columns set aside; and any note."""
     if isinstance(source, BlockSource):
         size = source.n_rows * len(features) * np.dtype(source.precision(features)).itemsize
         if _must_stream(source, size, any(name in features for name in source.text)):
@@ -161,9 +193,9 @@ def _held_or_left(
             held = Table.of(held.texts, others.places)
             left = OnDisk(source, features, held, np.ones(source.n_rows, dtype=bool))
             note = f"X is streamed from disk: {readable(size)} for a rank is too much to hold"
-            return left, others, [*source.notes, note]
-    X, others = source.read([features, aside], most_levels)
-    return X, others, list(source.notes)
+            return left, others, [note]
+    X, others = source.read([features, aside], MOST_LEVELS if source.request.fits else np.inf)
+    return X, others, []
 
 
 def _must_stream(source: BlockSource, size: int, has_text: bool) -> bool:
@@ -185,23 +217,18 @@ def _strips(X: Table | OnDisk) -> Iterable[Iterable[Table]]:
     return X.strips() if isinstance(X, OnDisk) else [[X]]
 
 
-def _target(source: Source) -> str | None:
-    """Its name. Among columns without names it may be given as a position, like -1."""
-    target, features = source.request.target or source.target, source.features
-    if (
-        (features.numbers or not source.request.reading.header)
-        and target not in source.extras
-        and re.fullmatch(r"-?\d{1,9}", target or "")
-    ):
-        position = int(target or "")
-        return features[position] if -len(features) <= position < len(features) else target
-    return target
+def _named(source: Source, name: str) -> str:
+    """Among columns without names, one may be given as a position, like -1."""
+    features, is_position = source.features, re.fullmatch(r"-?\d{1,9}", name)
+    unnamed = features.numbers or not (source.request.reading.header or name in features)
+    if unnamed and is_position and name not in source.extras:
+        return features[int(name)] if -len(features) <= int(name) < len(features) else name
+    return name
 
 
 def _require(source: Source, name: str, role: str) -> None:
     if name not in source.features and name not in source.extras:
-        hint = ". If the header was misjudged, give --skip-rows, --no-header or --delimiter"
-        require_columns([name], source.all_names(), role, hint * isinstance(source, Delimited))
+        require_columns([name], source.all_names(), role, source.about_names)
 
 
 def _counted(verb: str, count: int, thing: str, rest: str = "") -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,8 +12,15 @@ from psfit.comm.base import Communicator
 from psfit.io.joining import joined_places, joined_text
 from psfit.io.names import Names
 from psfit.io.readers.budget import Budget
+from psfit.io.readers.files import TextFile, decoded
 from psfit.io.readers.options import Reading
 from psfit.io.table import Table
+
+
+def some_of(names: list[str]) -> str:
+    """The first few, and how many more there are."""
+    more = f" and {len(names) - 5:,} more" * (len(names) > 5)
+    return ", ".join(f"{name!r:.60}" for name in names[:5]) + more
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +39,31 @@ class Request:
     n_threads: int
     #: Whether a row of bare delimiters is a row of missing cells, unless only such rows follow.
     every_row: bool
+    #: Whether the rows go straight to a fit, so that small integers may keep their type.
+    fits: bool = False
+    #: The columns in the names of folders: for each, its value in each file that has one.
+    partitions: Mapping[str, Mapping[str, str | None]] = field(default_factory=dict)
+    #: What this rank assumed as it read, by topic. `Source.all_notes` gathers them.
+    remarks: dict[str, str] = field(default_factory=dict)
     _stamps: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+    def reads(self, name: str) -> bool:
+        """Whether a column is neither excluded nor missing from a list of those to keep."""
+        return name not in self.exclude and (self.reading.columns is None or name in self.wanted)
+
+    def remark(self, message: str, path: str) -> None:
+        """Tell the user, once for all the files of which the same is true."""
+        self.remarks.setdefault(message.replace(path, ""), message)
+
+    def text_of(self, data: bytes, file: TextFile | str, *, remark: bool = True) -> str:
+        """Some bytes of a text file, or of the file at a path, as text."""
+        path, given = (file, self.reading.encoding) if isinstance(file, str) else (file.path, None)
+        text, used = decoded(data, given)
+        if remark and used not in ("utf-8", given and given.lower()):
+            said = f"{path} is not {given or 'UTF-8'}, and was read as {used.title()}"
+            said += f", as in {text.strip()!r:.60}; --encoding changes that"
+            self.remarks.setdefault("encoding", said)
+        return text
 
     def require_unchanged(self, path: str) -> None:
         """Refuse a file that has been written since this was first called for it."""
@@ -58,6 +89,27 @@ class Source:
     notes: list[str] = field(default_factory=list)
     #: A LIBSVM file's index of the first column.
     first_index: int | None = None
+    #: The columns that count days: for each, "dates" or "durations".
+    in_days: dict[str, str] = field(default_factory=dict)
+    #: What to add to the refusal of a name that is not here, and to that of a missing value.
+    about_names: str = ""
+    about_missing: str = ""
+
+    def all_remarks(self) -> dict[str, str]:
+        """On each topic, that of the first rank that has one. Collective."""
+        merged: dict[str, str] = {}
+        for remarks in self.request.comm.collect(self.request.remarks):
+            merged |= {topic: text for topic, text in remarks.items() if topic not in merged}
+        return merged
+
+    def all_notes(self, groups: list[Names]) -> list[str]:
+        """Once these columns have been read. Collective."""
+        notes = [*self.notes, *self.all_remarks().values()]
+        read = [n for n in self.in_days if n not in self.text and any(n in g for g in groups)]
+        for kind, unit in (("dates", "days since 1970-01-01 UTC"), ("durations", "days")):
+            if names := [name for name in read if self.in_days[name] == kind]:
+                notes.append(f"read the {kind} in {some_of(names)} as {unit}")
+        return notes
 
     def all_names(self) -> Names:
         """Every column that can be asked for."""
@@ -87,7 +139,7 @@ class BlockSource(Source):
         raise NotImplementedError
 
     def precision(self, names: Names) -> Any:
-        """The type of float that holds these columns."""
+        """The type of number that holds these columns."""
         raise NotImplementedError
 
     def strips(self, names: Names) -> list[Names]:
