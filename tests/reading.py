@@ -1,5 +1,7 @@
 """Reading files on several agents, for comparison with one."""
 
+import io
+
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -18,3 +20,12 @@ def read_on(n_ranks, path, **options):
     if isinstance(Xs[0], pd.DataFrame):
         return pd.concat(Xs), y
     return (sparse.vstack if sparse.issparse(Xs[0]) else np.vstack)(Xs), y
+
+
+def predictions(printed):
+    return pd.read_csv(io.StringIO(printed.out), skip_blank_lines=False)["prediction"]
+
+
+def cells(frame):
+    """By column, with None for a missing cell."""
+    return {name: [None if pd.isna(x) else x for x in frame[name]] for name in frame}

@@ -1,6 +1,5 @@
 """Every format, shards, missing values, and the limits on what is read."""
 
-import io
 import json
 import os
 
@@ -16,7 +15,7 @@ from sklearn.datasets import dump_svmlight_file
 
 import psfit
 from psfit.kernels import memory
-from tests.reading import read_on, shares
+from tests.reading import predictions, read_on, shares
 from tests.truth import problem
 
 X, Y = problem("squared")
@@ -44,6 +43,7 @@ def csr_parts(matrix):
 WRITERS = {
     "csv": (lambda path, rows: FRAME[rows].to_csv(path, index=False), "y"),
     "parquet": (lambda path, rows: FRAME[rows].to_parquet(path, index=True, row_group_size=7), "y"),
+    "feather": (lambda path, rows: FRAME[rows].to_feather(path, chunksize=7), "y"),
     "libsvm": (in_file(lambda file, rows: dump_svmlight_file(X[rows], Y[rows], file)), None),
     "npy": (in_file(lambda file, rows: np.save(file, np.c_[X, Y][rows])), -1),
     "npy by columns": (
@@ -98,10 +98,6 @@ def test_the_command_fits_and_predicts_every_format(command, tmp_path, kind):
         assert_allclose(predictions(command("predict", model, data)), expected.predict(X))
 
 
-def predictions(printed):
-    return pd.read_csv(io.StringIO(printed.out), skip_blank_lines=False)["prediction"]
-
-
 def test_libsvm_indices_mean_the_same_in_a_narrower_file(command, written, tmp_path):
     model = tmp_path / "model.json"
     for first in (0, 1):
@@ -137,10 +133,10 @@ def test_parquet_types(tmp_path):
         "count": [1, 2**40, None],
         "zip": ["01", None, "01"],
         "town": pa.array(["b", "a", None]).dictionary_encode(),
-        "when": pa.array([0, 1, 2], pa.date32()),
+        "when": [[0], [1], [2]],
     }
     pq.write_table(pa.table(columns), tmp_path / "a.parquet")
-    with pytest.raises(ValueError, match=r"'when' holds values of the type date32.*exclude"):
+    with pytest.raises(ValueError, match=r"'when' holds values of the type list.*exclude"):
         psfit.read(tmp_path / "a.parquet")
     found = read_on(4, tmp_path / "a.parquet", exclude="when")[0]
     assert_array_equal(found[["flag", "count"]], [[1, 1], [np.nan, 2**40], [0, np.nan]])
@@ -167,7 +163,7 @@ def test_arrays_of_objects_are_never_unpickled(tmp_path, save):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("kind", ["parquet", "npy", "npz", "hdf5"])
+@pytest.mark.parametrize("kind", ["parquet", "feather", "npy", "npz", "hdf5"])
 def test_a_truncated_file_is_refused_by_name(tmp_path, kind):
     WRITERS[kind][0](path := tmp_path / "data", slice(None))
     path.write_bytes(path.read_bytes()[:-600])
@@ -269,11 +265,11 @@ def test_predict_reads_as_its_fit_did_and_keeps_every_row(command, written, tmp_
     assert "imputed missing values in 2 of 3 rows" in printed.err
 
 
-def test_what_a_folder_leaves_out_is_said(tmp_path, caplog):
+def test_what_a_folder_leaves_out_or_adds_is_said(tmp_path, caplog):
     (tmp_path / "year=2020").mkdir()
     FRAME.rename_axis("id").to_parquet(tmp_path / "year=2020" / "a.parquet", index=True)
     (tmp_path / "b.txt").write_text("more rows")
-    assert list(psfit.read(tmp_path)[0]) == list(FRAME)
+    assert list(psfit.read(tmp_path)[0]) == [*FRAME, "year"]
     assert all(words in caplog.text for words in ("skipped", "b.txt", "'year'", "left out 'id'"))
 
 

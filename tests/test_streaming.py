@@ -24,6 +24,8 @@ def saved(folder, kind, X=DATA.X, y=DATA.y):
     path = folder / f"data.{kind.split()[0]}"
     if kind == "parquet":
         pd.DataFrame(X).add_prefix("x").assign(y=y).to_parquet(path, row_group_size=len(y) // 2)
+    elif kind == "feather":
+        pd.DataFrame(X).add_prefix("x").assign(y=y).to_feather(path, chunksize=400)
     elif kind == "h5":
         with h5py.File(path, "w") as file:
             file.update(X=X, y=y)
@@ -47,7 +49,7 @@ def room(request, monkeypatch):
     return request.param
 
 
-@pytest.mark.parametrize("kind", ["npy", "npy by columns", "parquet", "h5", "npz"])
+@pytest.mark.parametrize("kind", ["npy", "npy by columns", "parquet", "feather", "h5", "npz"])
 def test_a_streamed_fit_equals_one_in_memory(tmp_path, kind, room):
     X, y = streamed(*saved(tmp_path, kind))
     model, expected = (

@@ -95,10 +95,12 @@ class TextFile:
     @contextmanager
     def open(self, offset: int = 0) -> Iterator[Any]:
         """A stream of the bytes from this offset."""
-        with ExitStack() as stack, named_damage(self.path):
-            stream: Any = stack.enter_context(
-                BytesIO(self.content) if self.content else open(self.path, "rb")
-            )
+        with (
+            BytesIO(self.content) if self.content else open(self.path, "rb") as raw,
+            ExitStack() as stack,
+            named_damage(self.path),
+        ):
+            stream: Any = raw
             if self.seekable:
                 offset -= stream.seek(offset)
             elif self.compression == "zip":
