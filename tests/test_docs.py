@@ -43,12 +43,15 @@ def pages_with(language, needs_mpi):
 
 
 @pytest.fixture
-def files(tmp_path, monkeypatch):
+def files(tmp_path, monkeypatch, request):
     """The files that the pages name."""
     monkeypatch.chdir(tmp_path)
     X, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
     X.assign(progress=y).to_csv("diabetes.csv", index=False)
     X.assign(y=y).to_parquet("data.parquet")
+    X.assign(progress=y).T.to_csv("genes.csv")
+    if "study.xlsx" in PAGES.get(request.node.callspec.id, ""):
+        X.assign(progress=y).to_excel("study.xlsx", sheet_name="visits", index=False)
     np.save("X.npy", X)
     np.save("y.npy", y)
     for folder, table in {

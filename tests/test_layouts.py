@@ -114,7 +114,7 @@ def test_only_the_listed_columns_are_read(tmp_path, kind):
     X, y = read_on(2, path, target="y", columns=["c", "a"])
     assert list(X) == ["c", "a"]
     assert_allclose(2 * X["a"] - X["c"], y, atol=1e-9)
-    with pytest.raises(ValueError, match="'C' is not in the data. Did you mean 'c'"):
+    with pytest.raises(ValueError, match=r"'C' is not in the data. Did you mean 'c'"):
         shares(path, 2, columns="C")
 
 
