@@ -32,10 +32,11 @@ SAMPLE = [
     "test_estimators.py",  # scikit-learn, pandas, threadpoolctl
     "test_formats.py",  # pyarrow, h5py
     "test_kernels.py",  # numba, scipy
+    "test_layouts.py",  # calamine
     "test_model_files.py",
     "test_outer.py",  # SCIP, HiGHS
     "test_plots.py",  # matplotlib
-    "test_text_files.py",  # pyarrow
+    "test_text_files.py",  # pyarrow, Beautiful Soup
 ]
 # Any of these could lead a program back to the checkout, or to kernels compiled elsewhere.
 LEAKS = "PYTHONPATH", "VIRTUAL_ENV", "NUMBA_CACHE_DIR", "PSFIT_KERNELS"
