@@ -65,7 +65,9 @@ def head_of(file: TextFile, reading: Reading, request: Request, wanted: Collecti
     given = reading.separator
     ways = [way for way in _DELIMITERS if given in (None, way[0])] or [(str(given), False)]
     if len(ways) > 1:
-        ways.sort(key=lambda way: _merit(split(*way, JUDGED), way[0], wanted), reverse=True)
+        ways.sort(
+            key=lambda way: _merit(split(way[0], way[1], JUDGED), way[0], wanted), reverse=True
+        )
     if not (records := split(*ways[0])):
         raise ValueError(
             f"{file.path} has no rows" + f" after the {skipped} skipped" * (skipped > 0)

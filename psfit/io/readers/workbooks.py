@@ -43,7 +43,7 @@ def sheet_of(path: str, request: Request) -> TextFile:
         request.remark(said, path)
     if any(isinstance(cell, time | timedelta) for row in rows for cell in row):
         request.remark(f"read the durations and times of day in {path} as days", path)
-    decimal, text, margin = request.reading.decimal or ".", StringIO(), sheet.start[1]
+    decimal, text, margin = request.reading.decimal or ".", StringIO(), (sheet.start or (0, 0))[1]
     writer = csv.writer(text, lineterminator="\n")
     writer.writerows([_written(cell, decimal) for cell in row[margin:]] for row in rows)
     return TextFile(path, content=text.getvalue().encode(), unit="row", typed=True)
