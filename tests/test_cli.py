@@ -280,11 +280,15 @@ def test_path_prints_every_size(command, houses):
     ("options", "model", "by_row"),
     [
         ("--target town --class-weight balanced", {"class_weight": "balanced"}, {}),
-        ("--target sold --loss hinge --lower 0", {"loss": "hinge", "bounds": (0, None)}, {}),
+        (
+            "--target sold --loss hinge --lower 0 --reference town=Ys",
+            {"loss": "hinge", "bounds": (0, None), "reference": {"town": "Ys"}},
+            {},
+        ),
         ("--target count --loss poisson --offset age", {"loss": "poisson"}, {"offset": "age"}),
         ("--target area --loss huber --huber-delta 0.5", {"loss": Huber(0.5)}, {}),
         (
-            "--target area --event seen --strata town --ties efron",
+            "--target count --event seen --strata town --ties efron",
             {"ties": "efron"},
             {"strata": "town"},
         ),

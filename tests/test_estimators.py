@@ -157,10 +157,8 @@ def test_trouble_with_text_columns(shop):
         model.predict(X.drop(columns="town"))
     with pytest.raises(ValueError, match=r"missing value .* row 4, column 'town'"):
         model.fit(X.assign(town=X["town"].mask(X.index == 4)), y)
-    with pytest.raises(ValueError, match="'day' of X holds datetime"):
-        model.fit(X.assign(day=pd.Timestamp("2020-01-01")), y)
-    with pytest.raises(ValueError, match="'id' has over 1000 different values"):
-        model.fit(pd.DataFrame({"id": [f"u{i}" for i in range(1500)]}), np.arange(1500))
+    with pytest.raises(ValueError, match="'hour' of X holds time values"):
+        model.fit(X.assign(hour=pd.Timestamp("2020-01-01").time()), y)
 
 
 def test_importing_psfit_loads_nothing_heavy():

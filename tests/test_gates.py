@@ -126,7 +126,7 @@ def test_a_checkpoint_replays_the_rounds(tmp_path):
         (lambda: FederatedGates(local_steps=2), "needs exchange='parameters'"),
         (lambda: SparseRegressor(2).fit(X, DATA.y, clients=CLIENTS), "solver='gates' only"),
         (lambda: SparseRegressor(solver="gates").fit(X, DATA.y, clients=[1]), "clients has shape"),
-        (lambda: psfit.SparseCox(solver="gates").fit(X, np.c_[DATA.y, np.ones(1200)]), "Cox"),
+        (lambda: psfit.SparseCox(solver="gates").fit(X, np.c_[abs(DATA.y), np.ones(1200)]), "Cox"),
         (lambda: SparseClassifier().fit(X, NOISY), "a 0 or a 1 for each label"),
         (lambda: psfit.dirichlet_clients([1, 2], 3), "a row for each of 3 clients"),
     ],

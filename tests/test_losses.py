@@ -317,6 +317,7 @@ def test_every_model_is_saved_whole(kind, tmp_path):
     data = case(kind)
     data.X = pd.DataFrame(data.X).add_prefix("x").assign(kind=["u", "v", "w"] * 20)
     settings = {"class_weight": {1: 2.0}} if kind == "softmax" else {}
+    settings |= {"reference": {"kind": "v"}}
     model = data.estimator(3, bounds=(None, [np.inf, 0.1, 0] * 3), effort="low", **settings)
     psfit.save(model.fit(data.X, data.y), tmp_path / "model.json")
     loaded = psfit.load(tmp_path / "model.json")

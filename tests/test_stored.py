@@ -65,7 +65,7 @@ def test_a_stored_model_keeps_its_settings_and_can_be_saved_again(tmp_path, path
     assert all(feature["name"] in repr(model.summary()) for feature in stored["features"])
     psfit.save(model, tmp_path / "again.json")
     again = json.loads((tmp_path / "again.json").read_text())
-    for field in stored.keys() - {"version", "written_by", "result", "settings"}:
+    for field in stored.keys() - {"version", "written_by", "result", "settings", "checksum"}:
         assert again[field] == stored[field]
     for field in ("objective", "lower_bound", "status", "method", "n_samples"):
         assert again["result"][field] == getattr(model.result_, field) == stored["result"][field]
@@ -93,6 +93,26 @@ def test_a_model_of_version_3_predicts(command, written):
     printed = command("predict", STORED / "model-v3.json", written("a,g\n-999,NA\n3,\n"))
     assert_allclose(np.array(printed.out.split()[1:], float), [6, 3])
     assert list(psfit.load(STORED / "model-v3.json").result_.timings)[:2] == ["reading", "compute"]
+
+
+def test_models_of_version_4_predict():
+    rows = pd.DataFrame({"shift": ["early", "night"], "wait": pd.to_timedelta(["12h", None])})
+    model = psfit.load(STORED / "model-v4.json")
+    assert list(model.coef_names_[:3]) == ["shift=early", "shift=late", "shift=night"]
+    assert_allclose(model.predict(rows), [11, 46])
+    model = psfit.load(STORED / "model-v4-reference.json")
+    assert (model.reference, model.intercept_) == ({"shift": "late"}, pytest.approx(20))
+    assert_allclose(model.predict(rows), [11, np.nan])
+
+
+def test_an_old_model_counts_durations_as_its_fit_did(tmp_path):
+    psfit.save(psfit.load(STORED / "model-v3-dihoa.json"), tmp_path / "again.json")
+    for path in (STORED / "model-v3-dihoa.json", tmp_path / "again.json"):
+        model, seconds = psfit.load(path), X.astype("timedelta64[s]")
+        assert_allclose(model.predict(seconds), model.predict(X))
+        assert_allclose(model.predict(pd.DataFrame(seconds)), model.predict(X))
+        with pytest.raises(ValueError, match="did not count them in days"):
+            model.predict(pd.DataFrame(seconds).astype({0: int}))
 
 
 def test_a_model_whose_solver_had_one_more_option_predicts_and_fits_again():

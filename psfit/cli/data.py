@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from psfit.cli.events import events_in, lost_censoring
+from psfit.cli.events import censoring_notes, events_in
 from psfit.comm.base import Communicator
 from psfit.estimators.targets import MOST_CLASSES, Data, distinct_values
 from psfit.io.names import listing
@@ -56,7 +56,7 @@ def read_data(
             columns = source.all_names()
             raise ValueError(f"say with --target which column to predict. {listing(columns)}")
     share = read_share(source, roles=roles)
-    notes = share.notes + (lost_censoring(share, args.event, comm) if args.event else [])
+    notes = share.notes + (censoring_notes(share, args.event, comm) if args.event else [])
     y, target, path = share.y(), share.target, args.data[0]
     n_rows, is_text = comm.sum(np.array([float(len(y))]))[0], y.dtype.kind == "U"
     most = max(_FEW_CLASSES, int(n_rows) // 2) if is_text or args.loss else 2
@@ -94,6 +94,7 @@ def read_data(
         target=target,
         offset_name=args.offset,
         origin=share.origin,
+        n_dropped=share.dropped,
     )
     return data, loss, share.dropped, notes
 

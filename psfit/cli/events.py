@@ -3,6 +3,7 @@
 import numpy as np
 
 from psfit.comm.base import Communicator
+from psfit.io.inspection import lost_censoring
 from psfit.io.readers.share import Share
 from psfit.io.table import Table, Text, is_missing
 from psfit.kernels.arrays import Floats
@@ -39,23 +40,9 @@ def events_in(table: Table, name: str) -> Floats:
     return events
 
 
-def lost_censoring(share: Share, name: str, comm: Communicator) -> list[str]:
-    """Notes on dropped rows that bias the fit. Raises if only events are left. Collective."""
+def censoring_notes(share: Share, name: str, comm: Communicator) -> list[str]:
+    """`lost_censoring` of the rows that reading has dropped. Collective."""
     assert share.target
-    untimed, dropped = is_missing(share.left_out.cells(share.target)), _values(share.left_out, name)
-    rows = untimed & (dropped == 0), ~untimed & np.isnan(dropped), _values(share.aside, name) != 1
-    lost, unknown, remaining = comm.sum(np.array([float(mask.sum()) for mask in rows]))
-    remedy = "Give each the time at which it was last seen"
-    with comm.agreed():
-        if lost and not remaining:
-            raise ValueError(
-                f"no censored row has a value of {share.target!r}, so only the events would be "
-                f"fitted. {remedy}"
-            )
-    if lost:
-        return [f"warning: {lost:,.0f} of the rows without a time are censored. {remedy}"]
-    if unknown and not remaining:
-        return [
-            f"warning: only events are left. If an empty {name!r} means censored, write 0 there"
-        ]
-    return []
+    untimed = is_missing(share.left_out.cells(share.target))
+    events = _values(share.left_out, name), _values(share.aside, name)
+    return [f"warning: {x}" for x in lost_censoring(untimed, *events, (share.target, name), comm)]

@@ -49,6 +49,7 @@ def job(args: Namespace, comm: Communicator, k: int, n_fits: int) -> Iterator[tu
         resources = Resources(comm, meter, args.device, args.n_threads, progress, checkpoint)
         with training(data, settings_of(args, loss, k), resources, n_fits=n_fits) as ready:
             del data  # once it is encoded
+            notes += [f"warning: {message}" for message in ready.notes]
             for message in notes if speaks else ():
                 note(message)
             yield ready, dropped

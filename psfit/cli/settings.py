@@ -39,11 +39,24 @@ def settings_of(args: Namespace, loss: str, k: int) -> Settings:
         standardize=args.standardize,
         include=args.include or None,
         bounds=(args.lower, args.upper) if bounded else None,
+        reference=_references(args.reference) or None,
+        missing=args.missing,
         solver=_solver(args),
         effort=args.effort,
         time_limit=args.time_limit,
         random_state=args.random_state,
     )
+
+
+def _references(pairs: list[str]) -> dict[str, str]:
+    found = dict[str, str]()
+    for pair in pairs:
+        name, equals, level = pair.partition("=")
+        if not equals:
+            raise ValueError(f"--reference takes COLUMN=LEVEL, not {pair!r}")
+        if found.setdefault(name, level) != level:
+            raise ValueError(f"--reference names two levels of {name!r}")
+    return found
 
 
 def _solver(args: Namespace) -> Any:

@@ -2,43 +2,32 @@
 
 import copy
 import warnings
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from psfit.comm.base import Communicator
 from psfit.comm.grid import GridCommunicator, connect_any
-from psfit.estimators.blocks import joined_columns, own_columns
+from psfit.estimators.arguments import agreed_data, checked_classes, data_of, numbers_of
 from psfit.estimators.checkpoints import checkpoint_of
-from psfit.estimators.gpu_input import gpu_matrix, gpu_product, on_host
+from psfit.estimators.gpu_input import on_host
+from psfit.estimators.prediction import scores_of, scores_on_grid
 from psfit.estimators.preparing import training
 from psfit.estimators.settings import Settings
 from psfit.estimators.targets import Data
 from psfit.estimators.training import Resources
-from psfit.io.encoding import Origin
-from psfit.io.frames import as_pandas, has_text, table_of
-from psfit.io.missing import filled
+from psfit.io.frames import in_ticks
 from psfit.io.model_file import Model
 from psfit.io.model_summary import model_summary
-from psfit.io.names import Names
-from psfit.io.on_disk import OnDisk
 from psfit.io.progress import log_step
-from psfit.kernels.arrays import Floats, is_sparse
-from psfit.kernels.device import is_on_gpu
+from psfit.kernels.arrays import Floats
 from psfit.problems.checks import require_flag
 from psfit.solvers.meter import Meter
 from psfit.solvers.summary import Summary
-
-_FLOATS = np.float64, np.float32
-_MATRIX = {
-    "accept_sparse": ("csr", "csc"),
-    "dtype": _FLOATS,
-    "ensure_min_samples": 0,
-}
 
 
 def keep(estimator: BaseEstimator, arguments: dict[str, Any]) -> None:
@@ -54,6 +43,11 @@ class SparseLinearModel(BaseEstimator):
     device: str
     n_threads: int | None
     verbose: bool
+    # An estimator that an earlier release pickled has none of these.
+    reference: Any = None
+    missing = "error"
+    #: The labels of the fit's frame, if they were not names.
+    _labels: Any = None
 
     def summary(self) -> Summary:
         """The chosen features and how the fit went, to print or to show in a notebook."""
@@ -72,23 +66,24 @@ class SparseLinearModel(BaseEstimator):
         encoding = self._model.encoding
         return np.array([encoding.name_of(j) for j in range(len(encoding.sources))], dtype=object)
 
-    def _fit(self, X: Any, y: Any, groups: Any = None, **by_row: Any) -> Self:
+    def _fit(self, X: Any, y: Any, **by_row: Any) -> Self:
         comm, before = connect_any(self.comm), dict(vars(self))
         try:
-            with comm.agreed():
-                inputs = self._inputs(X, y, comm, by_row)
-            model = self._train(*inputs, groups)
+            data, settings, resources = self._inputs(X, y, comm, by_row)
+            model = self._train(data, settings, resources)
         except BaseException:
             self.__dict__ = before  # an earlier fit stays whole
             raise
         self._adopt(model)
+        self._labels = data.labels if model.encoding.names is None else None
         for message in model.result.warnings:
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         return self
 
-    def _train(self, data: Data, settings: Settings, resources: Resources, groups: Any) -> Model:
+    def _train(self, data: Data, settings: Settings, resources: Resources) -> Model:
         warm = getattr(self, "warm_start", False) and self.__sklearn_is_fitted__()
         with training(data, settings, resources) as ready:
+            ready.warn(stacklevel=4)
             return ready.fit(np.atleast_2d(self.coef_).T if warm else None)
 
     def _arguments(self) -> dict[str, Any]:
@@ -99,59 +94,24 @@ class SparseLinearModel(BaseEstimator):
     def _inputs(
         self, X: Any, y: Any, comm: Communicator, by_row: dict[str, Any]
     ) -> tuple[Data, Settings, Resources]:
-        """The checked arguments of the estimator and of its `fit`."""
+        """The checked arguments of the estimator and of its `fit`. Collective."""
         meter = Meter(comm)
-        require_flag("warm_start", getattr(self, "warm_start", False))
-        settings = Settings(**self._arguments())
-        if y is None:
-            raise ValueError(
-                f"{type(self).__name__} requires y to be passed, but the target y is None"
-            )
-        X, target = self._checked_matrix(X, comm), getattr(y, "name", None)
-        data = Data(
-            X,
-            self._checked_target(np.asarray(y.toarray() if is_sparse(y := on_host(y)) else y)),
-            **{name: on_host(values) for name, values in by_row.items()},
-            names=self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None,
-            target=target if isinstance(target, str) else None,
-            outputs=list(map(str, y.columns)) if hasattr(y, "columns") else None,
-            origin=Origin(X.fills if isinstance(X, OnDisk) else {}),
-        )
+        with comm.agreed():
+            require_flag("warm_start", getattr(self, "warm_start", False))
+            settings, checkpoint = Settings(**self._arguments()), checkpoint_of(self.checkpoint)
+            if y is None:
+                raise ValueError(
+                    f"{type(self).__name__} requires y to be passed, but the target y is None"
+                )
+            X = on_host(X) if self.device == "cpu" else X
+            data = data_of(self, settings, X, y, by_row, on_grid=isinstance(comm, GridCommunicator))
+        data = agreed_data(data, settings, comm)
+        if settings.loss_object().classifies:
+            with comm.agreed():
+                data = replace(data, y=checked_classes(data.y))
         progress = log_step if self.verbose else None
-        checkpoint = checkpoint_of(self.checkpoint)
-        return (
-            data,
-            settings,
-            Resources(comm, meter, self.device, self.n_threads, progress, checkpoint),
-        )
-
-    def _checked_matrix(self, X: Any, comm: Communicator) -> Any:
-        X = on_host(X) if self.device == "cpu" else X
-        least_columns = int(not isinstance(comm, GridCommunicator))
-        if isinstance(X, OnDisk):
-            self.__dict__.pop("feature_names_in_", None)
-            return X
-        if is_on_gpu(X):
-            self.__dict__.pop("feature_names_in_", None)
-            if (X := gpu_matrix(X)[0]).shape[1] < least_columns:
-                raise ValueError("X has 0 features, but at least 1 is required")
-            return X
-        if type(X) is np.ndarray and X.ndim == 2 and X.shape[1] and X.dtype in _FLOATS:
-            # scikit-learn would accept it as it is, after checks that take as long as a small fit.
-            self.__dict__.pop("feature_names_in_", None)
-            return X
-        if (frame := as_pandas(X)) is not None and has_text(frame):
-            return table_of(validate_data(self, frame, skip_check_array=True))
-        # NaN and infinity are found in the first pass, which has to read X anyway.
-        lenient = {"ensure_all_finite": False, "ensure_min_features": least_columns}
-        if frame is not None and set(frame.dtypes) == {np.dtype(np.float64)}:
-            # scikit-learn's conversion of a frame would be a third of a small fit.
-            validate_data(self, frame, skip_check_array=True)
-            return check_array(frame.to_numpy(), estimator=self, **lenient, **_MATRIX)
-        return validate_data(self, X if frame is None else frame, **lenient, **_MATRIX)
-
-    def _checked_target(self, y: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
+        resources = Resources(comm, meter, self.device, self.n_threads, progress, checkpoint)
+        return data, settings, resources
 
     def _adopt(self, model: Model) -> None:
         """Set the fitted attributes."""
@@ -176,42 +136,22 @@ class SparseLinearModel(BaseEstimator):
 
     def _linear_predictor(self, X: Any) -> Floats:
         check_is_fitted(self)
-        encoding, frame, coef = self._model.encoding, as_pandas(X), self._coefficients()
-        if isinstance(X, OnDisk) or (
-            frame is not None and (encoding.levels or encoding.origin.fills)
-        ):
-            used = _used(coef)
-            own, theirs = encoding.needed(
-                used, X.names if frame is None else Names(map(str, frame))
-            )
-            table = X.only(theirs) if frame is None else table_of(frame, theirs)
-            table = filled(table.renamed(own), encoding.origin.fills)
-            matrix, messages = encoding.encode_new(table, used)
-            for message in messages:
-                warnings.warn(message, UserWarning, stacklevel=3)
-            return matrix @ coef[used] + self.intercept_
-        if encoding.levels:
-            raise ValueError("X must be a data frame, since the model was fitted on text columns")
-        if not is_on_gpu(X):
-            X = validate_data(self, X if frame is None else frame, reset=False, **_MATRIX)
-        return _product(X, coef) + self.intercept_
+        scores, messages = scores_of(self, self._model, X, self._coefficients())
+        for message in messages:
+            warnings.warn(message, UserWarning, stacklevel=3)
+        return scores + self.intercept_
 
     def _predictor_on_ranks(self, X: Any, comm: Communicator, **by_row: Any) -> Floats:
         """`_linear_predictor` of this rank's rows, of which on a grid X is only a block."""
         if not isinstance(comm, GridCommunicator):
             return self._linear_predictor(X)
         check_is_fitted(self)
-        frame, fitted = as_pandas(X), self._model.encoding
-        X = gpu_matrix(X)[0] if is_on_gpu(X) else check_array(X, ensure_min_features=0, **_MATRIX)
-        own = None if frame is None else list(map(str, frame.columns))
-        shared = {name: on_host(values) for name, values in by_row.items()}
-        width, names = joined_columns(X, own, shared, comm.node)
-        if width != fitted.n_inputs or (names and fitted.names and names != fitted.names):
-            raise ValueError(
-                f"the node's blocks must have the model's {fitted.n_inputs} features, in its order"
-            )
-        coef = self._coefficients()[own_columns(X.shape[1], comm.node)]
-        return comm.node.sum(_product(X, coef)) + self.intercept_
+        scores = scores_on_grid(self, self._model, X, self._coefficients(), by_row, comm.node)
+        return scores + self.intercept_
+
+    def _numbers(self, values: Any) -> Any:
+        """A y or an offset of new rows, with dates and durations counted as the fit did."""
+        return numbers_of(values if self._model.in_days else in_ticks(values))
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "coef_")
@@ -219,6 +159,7 @@ class SparseLinearModel(BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = self.missing in ("drop", "impute")
         return tags
 
     def __sklearn_clone__(self) -> Self:
@@ -248,12 +189,3 @@ class SparseLinearModel(BaseEstimator):
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__dict__ = copy.deepcopy({**vars(self), "comm": None}, memo) | {"comm": self.comm}
         return twin
-
-
-def _used(coef: Floats) -> np.ndarray:
-    return np.flatnonzero(coef if coef.ndim == 1 else coef.any(axis=1))
-
-
-def _product(X: Any, coef: Floats) -> Floats:
-    used = _used(coef)
-    return gpu_product(X, coef, used) if is_on_gpu(X) else X[:, used] @ coef[used]

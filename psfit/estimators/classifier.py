@@ -4,14 +4,17 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from psfit.comm.grid import connect_any
+from psfit.estimators.arguments import labels_of
 from psfit.estimators.base import SparseLinearModel, keep
 from psfit.estimators.gpu_input import on_host
+from psfit.estimators.incomplete import blanked, scored_rows
 from psfit.estimators.settings import CLASSIFIER_L2, require_loss
-from psfit.estimators.targets import checked_target, checked_weights, require_labels
+from psfit.estimators.targets import checked_target, checked_weights
 from psfit.io.model_file import Model
 from psfit.kernels.arrays import Floats
 
@@ -33,7 +36,9 @@ class Classification(ClassifierMixin, SparseLinearModel):
 
     def predict(self, X: Any) -> np.ndarray:
         """The label with the highest score in each row; or a 0 or 1 for each of several labels."""
-        return self._model_of_fit().labels(self._linear_predictor(X))
+        model, scores = self._model_of_fit(), self._linear_predictor(X)
+        labels = model.labels(scores)
+        return blanked(labels, scores) if self.missing == "drop" else labels
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> Floats:
@@ -43,19 +48,26 @@ class Classification(ClassifierMixin, SparseLinearModel):
     @available_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> Floats:
         """The logarithm of `predict_proba`, accurate where that underflows."""
-        return self._model_of_fit().log_probabilities(self._linear_predictor(X))
+        model, scores = self._model_of_fit(), self._linear_predictor(X)
+        with np.errstate(invalid="ignore"):  # in a row that is dropped
+            return model.log_probabilities(scores)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy over these rows."""
-        return super().score(X, on_host(y), on_host(sample_weight))
+        if self.missing == "error":
+            return super().score(X, labels_of(y), on_host(sample_weight))
+        scores = self._linear_predictor(X)
+        scores, y, weights = scored_rows(self.missing, scores, labels_of(y), sample_weight)
+        return accuracy_score(y, self._model.labels(scores), sample_weight=weights)
 
     def global_score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy over all ranks' rows. Collective, where `score` is local."""
         comm = connect_any(self.comm)
         with comm.agreed():
             scores = self._predictor_on_ranks(X, comm, y=y, sample_weight=sample_weight)
-            chosen, y = self._model.labels(scores), checked_target(on_host(y), len(scores))
-            weights = checked_weights(on_host(sample_weight), len(chosen))
+            scores, y, weights = scored_rows(self.missing, scores, labels_of(y), sample_weight)
+            chosen, y = self._model.labels(scores), checked_target(y, len(scores))
+            weights = checked_weights(weights, len(chosen))
             correct = (y == chosen).all(axis=1) if chosen.ndim == 2 else column_or_1d(y) == chosen
         right, total = comm.sum(np.array([weights @ correct, weights.sum()]))
         return float(right / total)
@@ -72,16 +84,6 @@ class Classification(ClassifierMixin, SparseLinearModel):
     def _arguments(self) -> dict[str, Any]:
         require_loss(self.loss, classifies=True)
         return super()._arguments()
-
-    def _checked_target(self, y: np.ndarray) -> np.ndarray:
-        if y.ndim == 2 and y.shape[1] > 1:
-            return y
-        require_labels(
-            y := y if y.ndim == 1 and y.dtype.kind in "biuf" else column_or_1d(y, warn=True)
-        )
-        if y.dtype.kind == "f" and (y != np.round(y)).any() and len(np.unique(y)) > 2:
-            raise ValueError("Unknown label type: y is continuous. Use SparseRegressor for it")
-        return y
 
 
 class SparseClassifier(Classification):
@@ -119,6 +121,8 @@ class SparseClassifier(Classification):
         feature_groups: Any = None,
         include: Any = None,
         bounds: Any = None,
+        reference: Any = None,
+        missing: str = "error",
         solver: Any = "auto",
         effort: str = "normal",
         device: str = "auto",

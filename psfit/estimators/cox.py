@@ -5,9 +5,10 @@ from typing import Any, Self
 import numpy as np
 
 from psfit.comm.grid import connect_any
+from psfit.estimators.arguments import numbers_of
 from psfit.estimators.base import SparseLinearModel, keep
 from psfit.estimators.concordance import concordance
-from psfit.estimators.gpu_input import on_host
+from psfit.estimators.incomplete import scored_rows
 from psfit.estimators.targets import (
     checked_labels,
     checked_target,
@@ -26,7 +27,7 @@ class Survival(SparseLinearModel):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, strata: Any = None) -> float:
         """Harrell's concordance index over these rows, comparing within `strata` only."""
-        return concordance(*_scored(self.predict(X), y, sample_weight, strata))
+        return concordance(*self._scored(self.predict(X), y, sample_weight, strata))
 
     def global_score(
         self, X: Any, y: Any, sample_weight: Any = None, *, strata: Any = None
@@ -37,7 +38,7 @@ class Survival(SparseLinearModel):
             risks = self._predictor_on_ranks(
                 X, comm, y=y, sample_weight=sample_weight, strata=strata
             )
-            own = _scored(risks, y, sample_weight, strata)
+            own = self._scored(risks, y, sample_weight, strata)
         comm.require_same({"the use of strata": strata is not None})
         parts = zip(*comm.by_shard(own)[0], strict=True)
         joined: list[Any] = [None if part[0] is None else np.concatenate(part) for part in parts]
@@ -46,8 +47,19 @@ class Survival(SparseLinearModel):
     def _arguments(self) -> dict[str, Any]:
         return super()._arguments() | {"loss": "cox", "fit_intercept": False}
 
-    def _checked_target(self, y: np.ndarray) -> np.ndarray:
-        return y
+    def _scored(self, risks: Floats, y: Any, sample_weight: Any, strata: Any) -> tuple[Any, ...]:
+        risks, y, weights, strata = scored_rows(
+            self.missing, risks, numbers_of(y), sample_weight, survival=True, strata=strata
+        )
+        n = len(risks)
+        times, events = times_and_events(checked_target(y, n))
+        return (
+            risks,
+            times,
+            events,
+            checked_weights(weights, n),
+            checked_labels("strata", strata, n),
+        )
 
 
 class SparseCox(Survival):
@@ -76,6 +88,8 @@ class SparseCox(Survival):
         feature_groups: Any = None,
         include: Any = None,
         bounds: Any = None,
+        reference: Any = None,
+        missing: str = "error",
         solver: Any = "auto",
         effort: str = "normal",
         device: str = "auto",
@@ -102,10 +116,3 @@ class SparseCox(Survival):
             Each stratum has its own baseline hazard.
         """
         return self._fit(X, y, sample_weight=sample_weight, strata=strata)
-
-
-def _scored(risks: Floats, y: Any, sample_weight: Any, strata: Any) -> tuple[Any, ...]:
-    n = len(risks)
-    times, events = times_and_events(checked_target(on_host(y), n))
-    weights = checked_weights(on_host(sample_weight), n)
-    return risks, times, events, weights, checked_labels("strata", on_host(strata), n)

@@ -3,12 +3,13 @@
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
 from psfit.comm.grid import connect_any
 from psfit.estimators.base import SparseLinearModel, keep
-from psfit.estimators.gpu_input import on_host
+from psfit.estimators.incomplete import scored_rows
 from psfit.estimators.settings import require_loss
 from psfit.estimators.targets import checked_target, checked_weights, finite_numbers, one_per_row
 from psfit.kernels.arrays import Floats
@@ -26,7 +27,10 @@ class Regression(RegressorMixin, SparseLinearModel):
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """R^2 over these rows, averaged over the outputs."""
         predicted = self.predict(X, offset=offset)
-        return r2_score(on_host(y), predicted, sample_weight=on_host(sample_weight))
+        predicted, y, weights = scored_rows(
+            self.missing, predicted, self._numbers(y), sample_weight
+        )
+        return r2_score(y, predicted, sample_weight=weights)
 
     def global_score(
         self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None
@@ -35,9 +39,10 @@ class Regression(RegressorMixin, SparseLinearModel):
         comm = connect_any(self.comm)
         with comm.agreed():
             eta = self._predictor_on_ranks(X, comm, y=y, sample_weight=sample_weight, offset=offset)
-            predicted = np.atleast_2d(self._mean(eta, offset).T)
-            weights = checked_weights(on_host(sample_weight), len(eta))
-            y = np.atleast_2d(finite_numbers("y", checked_target(on_host(y), len(eta)).T))
+            mean, y = self._mean(eta, offset), self._numbers(y)
+            mean, y, weights = scored_rows(self.missing, mean, y, sample_weight)
+            predicted, weights = np.atleast_2d(mean.T), checked_weights(weights, len(mean))
+            y = np.atleast_2d(finite_numbers("y", checked_target(y, len(mean)).T))
             if len(y) != len(predicted):
                 raise ValueError(f"y has {len(y)} outputs, but the model has {len(predicted)}")
         total, *weighted = comm.sum(np.append(weights.sum(), y @ weights))
@@ -47,7 +52,10 @@ class Regression(RegressorMixin, SparseLinearModel):
 
     def _mean(self, eta: Floats, offset: Any) -> Floats:
         if offset is not None:
-            eta = (eta.T + one_per_row("offset", on_host(offset), len(eta))).T
+            offset = self._numbers(offset)
+            gaps = pd.isna(offset) & (self.missing == "drop")
+            offset = one_per_row("offset", np.where(gaps, 0, offset), len(eta))
+            eta = (eta.T + np.where(gaps, np.nan, offset)).T
         elif self._model.offset:
             raise ValueError("the model was fitted with an offset, so pass one; offset=0 is none")
         return self._model.mean(eta)
@@ -55,9 +63,6 @@ class Regression(RegressorMixin, SparseLinearModel):
     def _arguments(self) -> dict[str, Any]:
         require_loss(self.loss, classifies=False)
         return super()._arguments()
-
-    def _checked_target(self, y: np.ndarray) -> np.ndarray:
-        return y
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -92,7 +97,14 @@ class SparseRegressor(Regression):
         Columns, by position or name, that are always in the model. They count towards k.
     bounds : (lower, upper), optional
         Limits on the coefficients, in the units of X, which must admit 0. Each is a number, one
-        for each column, or None; ``(0, None)`` gives a non-negative fit.
+        for each column, or None; ``(0, None)`` gives a non-negative fit. Those of a text
+        column limit each level's difference from the reference level.
+    reference : dict, optional
+        By a text column's name, the level that its others are compared with. By default the first
+        of an ordered category, and otherwise the first in the alphabet.
+    missing : "error", "drop" or "impute", default "error"
+        For a missing feature: stop; leave the row out, and predict NaN for it; or take the column's
+        mean or commonest level in the fit. With the last two, rows without y are left out.
     solver : "auto", "bicadmm", "tracking", "gates", "exact", "dipoa", "dihoa" or a solver
         "auto" takes the cheapest route; "bicadmm" always iterates by consensus; "tracking" talks
         to neighbours on a ring only; "gates" is federated. The other three prove their answer, and
@@ -123,7 +135,7 @@ class SparseRegressor(Regression):
     ----------
     coef_ : array of shape (n_coefficients,), or (n_outputs, n_coefficients) if y is a matrix
         In the units of X. There is one for each numeric column, and one for each level of a text
-        column but the first.
+        column but its reference. Without an intercept that level has one too.
     coef_names_ : array of shape (n_coefficients,)
     intercept_ : float, or array of shape (n_outputs,)
     support_ : boolean array of shape (n_features,)
@@ -151,6 +163,8 @@ class SparseRegressor(Regression):
         feature_groups: Any = None,
         include: Any = None,
         bounds: Any = None,
+        reference: Any = None,
+        missing: str = "error",
         solver: Any = "auto",
         effort: str = "normal",
         device: str = "auto",
@@ -173,6 +187,7 @@ class SparseRegressor(Regression):
         ----------
         X : array, sparse matrix or data frame of shape (n_samples, n_features)
             Never changed. Text and categorical columns of a frame become indicator columns.
+            Dates and durations become days, here and in y.
             CuPy arrays and sparse matrices, and DLPack arrays on a GPU, are used where they are.
             Rows that `psfit.read` has left on disk are streamed.
         y : array of shape (n_samples,) or (n_samples, n_outputs)

@@ -30,6 +30,7 @@ SOLVERS: dict[str, Solver] = {
 }
 #: A little ridge by default, so that separable classes have an answer.
 CLASSIFIER_L2 = 1e-4
+MISSING = "error", "drop", "impute"
 
 
 def solver_classes() -> dict[str, type]:
@@ -52,6 +53,7 @@ class Settings:
     include: Any = None
     bounds: Any = None
     reference: Any = None
+    missing: str = "error"
     solver: Any = "auto"
     effort: str = "normal"
     time_limit: float | None = None
@@ -66,6 +68,7 @@ class Settings:
             require_number("each class_weight", weight, positive=True)
         if not isinstance(self.reference, Mapping | None):
             raise ValueError("reference must be a dict from a column's name to one of its levels")
+        require_choice("missing", self.missing, MISSING)
         require_number("l2", self.l2)
         require_flag("fit_intercept", self.fit_intercept)
         require_flag("standardize", self.standardize)
@@ -101,6 +104,10 @@ class Settings:
             redundant=range(encoding.n_reported, len(encoding.sources)),
         )
 
+    def references(self) -> dict[str, str]:
+        """`reference`, with columns and levels spelled as a table has them."""
+        return {str(name): level_name(plain(x)) for name, x in (self.reference or {}).items()}
+
     def with_references(
         self, encoding: Encoding, ordered: Collection[str]
     ) -> tuple[Encoding, list[str]]:
@@ -108,7 +115,7 @@ class Settings:
 
         The columns that are `ordered` have a first level of their own.
         """
-        named = {str(name): level_name(x) for name, x in (self.reference or {}).items()}
+        named = self.references()
         if not (self.fit_intercept or self.loss == "cox"):
             if named:
                 raise ValueError("without an intercept there is no reference level to name")
@@ -129,9 +136,9 @@ class Settings:
                 symmetric += [index] * (len(own) > 2)  # of two levels, neither is special
             elif len(own) > 1 + (-low == high) and not (name in named or name in ordered):
                 notes.append(
-                    f"The bounds on {name!r} limit each level's difference from the reference "
+                    f"the bounds on {name!r} limit each level's difference from the reference "
                     f"level, {own[0]!r}, which is merely the first in the alphabet. Choose one "
-                    "with `reference`."
+                    "with `reference`"
                 )
         return replace(encoding, levels=levels, symmetric=tuple(symmetric)), notes
 

@@ -23,6 +23,7 @@ def stored(settings: Settings) -> dict[str, Any]:
     values = {field.name: plain(getattr(settings, field.name)) for field in fields(settings)}
     for name in ("feature_groups", "include"):
         values[name] = None if values[name] is None else as_list(values[name])
+    values["reference"] = settings.references() or None
     if settings.bounds is not None:  # JSON has no infinity
         values["bounds"] = [
             np.where(np.isinf(s), np.array(None), s).tolist() for s in sides_of(settings.bounds)

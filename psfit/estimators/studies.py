@@ -84,6 +84,7 @@ def fit_path(estimator: Any, X: Any, y: Any, ks: Any = None, **fit_arguments: An
     with resources.comm.agreed():
         require_sizes(ks := settings.k if ks is None else ks)
     with training(data, replace(settings, k=largest_size(ks)), resources, n_fits=3) as ready:
+        ready.warn(stacklevel=2)
         sizes = path_of(ready, ks, settings.l2)
     for message in sizes.warnings():
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
@@ -114,6 +115,7 @@ def selection_frequencies(
     data, settings, resources = _inputs(estimator, X, y, fit_arguments)
     n_fits = n_subsamples if isinstance(n_subsamples, int) else 1  # it is checked later
     with training(data, settings, resources, n_fits=n_fits) as ready:
+        ready.warn(stacklevel=2)
         stability, notes = stability_of(ready, settings.k, settings.l2, n_subsamples, fraction)
     for message in notes:
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
@@ -131,4 +133,5 @@ def _inputs(
     comm = connect_any(estimator.comm)
     with comm.agreed():
         inspect.signature(estimator.fit).bind(X, y, **fit_arguments)
-        return estimator.__sklearn_clone__()._inputs(X, y, comm, fit_arguments)
+        twin = estimator.__sklearn_clone__()
+    return twin._inputs(X, y, comm, fit_arguments)

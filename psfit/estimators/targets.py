@@ -1,6 +1,7 @@
 """Targets, weights and offsets: checked on each rank, with classes agreed across ranks."""
 
 import pickle
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeGuard
 
@@ -9,8 +10,8 @@ import numpy as np
 from psfit.comm.base import Communicator
 from psfit.io.encoding import Origin
 from psfit.io.on_disk import OnDisk
-from psfit.io.table import Table
-from psfit.kernels.arrays import Floats, Indices
+from psfit.io.table import Places, Table
+from psfit.kernels.arrays import Floats, Indices, Mask
 from psfit.problems.checks import non_finite_message
 from psfit.problems.losses import Cox, Loss
 from psfit.problems.losses.classification import Logistic, LogisticLabels
@@ -22,7 +23,7 @@ MOST_CLASSES = 1000
 class Data:
     """One rank's rows, as the user gave them."""
 
-    #: A table in memory or on disk, or a float array or sparse matrix on the host or on a GPU.
+    #: A table in memory or on disk, or an array or sparse matrix on the host or on a GPU.
     X: Any
     #: Shape (n,) or (n, outputs); for the Cox loss, a column of times and one of events.
     y: np.ndarray
@@ -30,12 +31,27 @@ class Data:
     offset: Any = None
     strata: Any = None
     clients: Any = None
+    #: Labels for a splitter of folds.
+    groups: Any = None
     #: The names of a matrix's columns, of y, of each of its outputs, and of the offset.
     names: list[str] | None = None
     target: str | None = None
     outputs: list[str] | None = None
     offset_name: str | None = None
     origin: Origin = field(default_factory=Origin)
+    #: The labels of a data frame's columns, which unlike `names` need not be strings.
+    labels: Any = None
+    #: Warnings about the data so far.
+    notes: Sequence[str] = ()
+    #: If rows were dropped: how many on all ranks, and which of an estimator's own are left.
+    n_dropped: int = 0
+    kept: Mask | None = None
+
+    def places(self) -> Places:
+        """Where the rows came from."""
+        if has_names(self.X):
+            return self.X.places
+        return Places(np.arange(len(self.y)) if self.kept is None else np.flatnonzero(self.kept))
 
 
 def has_names(X: Any) -> TypeGuard[Table | OnDisk]:
@@ -84,7 +100,7 @@ class Target:
             raise ValueError("a y with several columns must hold a 0 or a 1 for each label")
         if (domain := loss.outside_domain(y)) and domain[0].any():
             place = np.argmax(np.atleast_2d(domain[0]).any(axis=0))
-            row = data.X.places.name(place) if has_names(data.X) else f"row {place}"
+            row = data.places().name(place)
             raise ValueError(f"the {loss.name} loss needs {domain[1]}, but y is not at {row}")
         return replace(target, y=y, outputs=outputs)
 
@@ -172,8 +188,8 @@ def checked_weights(sample_weight: Any, n_rows: int) -> Floats:
     return weights
 
 
-def times_and_events(y: np.ndarray) -> tuple[Floats, Floats]:
-    """From records of (event, time), as scikit-survival has them, or columns (time, event)."""
+def survival_columns(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Times and events, from scikit-survival's records (event, time) or columns (time, event)."""
     if y.dtype.names and len(y.dtype.names) == 2:
         events, times = (y[name] for name in y.dtype.names)
         events, times = (times, events) if times.dtype == bool else (events, times)
@@ -181,6 +197,12 @@ def times_and_events(y: np.ndarray) -> tuple[Floats, Floats]:
         times, events = y.T
     else:
         raise ValueError("y must have two columns, time and event, or be records of (event, time)")
+    return times, events
+
+
+def times_and_events(y: np.ndarray) -> tuple[Floats, Floats]:
+    """`survival_columns`, checked."""
+    times, events = survival_columns(y)
     times, events = finite_numbers("the time in y", times), finite_numbers("the event in y", events)
     if len(bad := np.flatnonzero((events != 0) & (events != 1))):
         raise ValueError(

@@ -1,5 +1,6 @@
 """One rank's rows, made ready for any number of fits. The estimators and the command share it."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +16,9 @@ from psfit.estimators.settings import Settings
 from psfit.estimators.stored_settings import stored
 from psfit.estimators.targets import Data, Target, class_weights, has_names
 from psfit.io.encoding import Encoding
+from psfit.io.inspection import alike_levels, negative_times, suspect_numbers
 from psfit.io.model_file import Model
+from psfit.io.names import Names
 from psfit.io.on_disk import OnDisk
 from psfit.io.table import Places, Table
 from psfit.kernels.arrays import Floats, Indices, Mask
@@ -86,13 +89,21 @@ class Training:
             self.target = target.agreed(comm)
             plain = Encoding(n_inputs, names, origin=data.origin)
             #: What the user should be told about the data.
-            self.notes = list[str]()
+            self.notes = list(data.notes)
             self.encoding, self.X = self._encoded(data.X, plain, target.weights > 0)
         with comm.agreed():
             self.spec: Specification = settings.spec(self.encoding, self.target.loss)
             n_outputs = len(self.target.y) if self.target.y.ndim > 1 else 1
             require_host_memory(self.X, min(int(settings.k), self.X.shape[1]), n_outputs)
+        self.notes += self._inspected(data)
         self.device: Device = HOST
+
+    def warn(self, stacklevel: int) -> None:
+        """Give the notes as warnings, `stacklevel` counting from the caller."""
+        if self.notes:
+            with self.comm.agreed():  # a filter may make them errors on some ranks only
+                for message in self.notes:
+                    warnings.warn(message, UserWarning, stacklevel=stacklevel + 1)
 
     @property
     def n_groups(self) -> int:
@@ -198,6 +209,29 @@ class Training:
             settings=self._stored,
             result=result,
         )
+
+    def _inspected(self, data: Data) -> list[str]:
+        """Warnings of what is probably not data. The numbers of a bare array are taken as meant."""
+        comm, target, encoding, found = self.comm, self.target, self.encoding, list[str]()
+        for index, levels in encoding.levels.items():
+            found += alike_levels(f"column {encoding.input_name(index)!r:.60}", levels)
+        if target.classes is not None and isinstance(next(iter(target.classes), None), str):
+            found += alike_levels(f"the target {data.target or 'y'!r:.60}", target.classes.tolist())
+        if target.times is not None:
+            found += negative_times(target.times, data.target, comm)
+        X, on_grid = data.X, isinstance(comm, GridCommunicator)
+        if isinstance(X, np.ndarray) and data.labels is not None:
+            X = Table(Names(data.names or map(str, data.labels)), X, {}, data.places())
+        dense = isinstance(X, Table) and isinstance(X.numbers, np.ndarray)
+        n_tables, n_others = comm.sum(np.array([dense, not dense and len(data.y) > 0], np.float64))
+        if not n_tables or n_others or on_grid:
+            return found
+        X = X if dense else Table.of({}, data.places())
+        y = np.atleast_2d(target.y if target.times is None else target.times)
+        meant = {*data.origin.units, *map(encoding.input_name, encoding.sources[self.forced])}
+        had_gaps = bool(data.n_dropped or data.origin.fills)
+        y = y[:0] if target.loss.classifies else y
+        return found + suspect_numbers(X, y, comm, meant=meant, had_gaps=had_gaps)
 
     def _encoded(self, X: Any, encoding: Encoding, counted: Mask) -> tuple[Encoding, Any]:
         """X with its text columns encoded alike on all ranks, given the encoding without any."""

@@ -1,12 +1,12 @@
 """The estimators that choose k and the ridge themselves."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, Self
 
 from psfit.estimators.base import SparseLinearModel, keep
 from psfit.estimators.classifier import Classification
 from psfit.estimators.cox import Survival
-from psfit.estimators.gpu_input import on_host
+from psfit.estimators.incomplete import folds_of_kept
 from psfit.estimators.preparing import training
 from psfit.estimators.regressor import Regression
 from psfit.estimators.selection import FITS_IN_A_CHOICE, Choice, choose
@@ -29,9 +29,12 @@ class Tuned(SparseLinearModel):
     def _arguments(self) -> dict[str, Any]:
         return super()._arguments() | {"k": largest_size(self._choice().ks), "l2": 0.0}
 
-    def _train(self, data: Data, settings: Settings, resources: Resources, groups: Any) -> Model:
+    def _train(self, data: Data, settings: Settings, resources: Resources) -> Model:
+        choice = self._choice()
+        choice = replace(choice, cv=folds_of_kept(choice.cv, data.kept, resources.comm))
         with training(data, settings, resources, n_fits=FITS_IN_A_CHOICE) as ready:
-            self.validation_, sizes, notes = choose(ready, self._choice(), on_host(groups))
+            ready.warn(stacklevel=4)
+            self.validation_, sizes, notes = choose(ready, choice, data.groups)
         self.k_, self.l2_, self.path_ = self.validation_.k, self.validation_.l2, Path(sizes, self)
         self.best_estimator_ = self.path_.estimator(self.k_)
         model = self.best_estimator_._model
@@ -84,6 +87,8 @@ class SparseRegressorCV(Tuned, Regression):
         feature_groups: Any = None,
         include: Any = None,
         bounds: Any = None,
+        reference: Any = None,
+        missing: str = "error",
         solver: Any = "auto",
         effort: str = "normal",
         device: str = "auto",
@@ -107,7 +112,9 @@ class SparseRegressorCV(Tuned, Regression):
         clients: Any = None,
     ) -> Self:
         """As `SparseRegressor.fit`. `groups` labels the rows, as GroupKFold needs."""
-        return self._fit(X, y, groups, sample_weight=sample_weight, offset=offset, clients=clients)
+        return self._fit(
+            X, y, sample_weight=sample_weight, offset=offset, groups=groups, clients=clients
+        )
 
 
 class SparseClassifierCV(Tuned, Classification):
@@ -131,6 +138,8 @@ class SparseClassifierCV(Tuned, Classification):
         feature_groups: Any = None,
         include: Any = None,
         bounds: Any = None,
+        reference: Any = None,
+        missing: str = "error",
         solver: Any = "auto",
         effort: str = "normal",
         device: str = "auto",
@@ -147,7 +156,7 @@ class SparseClassifierCV(Tuned, Classification):
         self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, clients: Any = None
     ) -> Self:
         """As `SparseClassifier.fit`. `groups` labels the rows, as GroupKFold needs."""
-        return self._fit(X, y, groups, sample_weight=sample_weight, clients=clients)
+        return self._fit(X, y, sample_weight=sample_weight, groups=groups, clients=clients)
 
 
 class SparseCoxCV(Tuned, Survival):
@@ -169,6 +178,8 @@ class SparseCoxCV(Tuned, Survival):
         feature_groups: Any = None,
         include: Any = None,
         bounds: Any = None,
+        reference: Any = None,
+        missing: str = "error",
         solver: Any = "auto",
         effort: str = "normal",
         device: str = "auto",
@@ -185,4 +196,4 @@ class SparseCoxCV(Tuned, Survival):
         self, X: Any, y: Any, sample_weight: Any = None, *, strata: Any = None, groups: Any = None
     ) -> Self:
         """As `SparseCox.fit`. `groups` labels the rows, as GroupKFold needs."""
-        return self._fit(X, y, groups, sample_weight=sample_weight, strata=strata)
+        return self._fit(X, y, sample_weight=sample_weight, strata=strata, groups=groups)

@@ -68,6 +68,10 @@ class Origin:
     #: The user's spellings of a missing value, and whether the usual ones counted too.
     na_values: tuple[str, ...] = ()
     default_na: bool = True
+    #: By name, in what unit dates or durations were counted. A bare array goes by "X" or "y".
+    units: Mapping[str, str] = field(default_factory=dict)
+    #: By a variant's name, the allele that was counted and the other one.
+    alleles: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,13 +23,22 @@ def _holes(table: Table) -> tuple[Indices, Indices]:
     return rows[np.isnan(values)], slots[np.isnan(values)]
 
 
-def complete_rows(table: Table) -> Mask:
-    """The rows without a missing cell."""
-    complete = np.ones(table.shape[0], dtype=bool)
-    complete[_holes(table)[0]] = False
+def complete_rows(table: Table, counts: Counter[str] | None = None) -> Mask:
+    """The rows without a missing cell. Each column's missing cells are added to any `counts`."""
+    complete, (rows, slots) = np.ones(table.shape[0], dtype=bool), _holes(table)
+    complete[rows] = False
     for text in table.texts.values():
         complete &= text.codes >= 0
+    if counts is not None:
+        counts.update(_by_name(table, slots))
     return complete
+
+
+def _by_name(table: Table, slots: Indices) -> dict[str, int]:
+    """How many cells each column lacks, given the `slots` of the missing numbers."""
+    slots, counts = np.unique(slots, return_counts=True)
+    found = dict(zip(map(table.numeric.__getitem__, slots.tolist()), counts.tolist(), strict=True))
+    return found | {name: int((text.codes < 0).sum()) for name, text in table.texts.items()}
 
 
 def filled(table: Table, fills: Fills) -> Table:
@@ -57,18 +66,18 @@ def _finite_sums(X: Any) -> Floats:
     if is_sparse(X):
         sums = np.bincount(X.indices, np.where(np.isfinite(X.data), X.data, 0), X.shape[1])
         return sums.astype(np.float64)
-    return X.sum(axis=0, dtype=np.float64, where=np.isfinite(X))
+    return X.sum(axis=0, dtype=np.float64, where=X.dtype.kind != "f" or np.isfinite(X))
 
 
 def typical_values(
     blocks: Iterable[Table], names: Names, text: Iterable[str], comm: Communicator
-) -> tuple[Fills, int]:
-    """Each column's mean or commonest level over all ranks, and the cells missing. Collective.
+) -> tuple[Fills, Counter[str]]:
+    """Each column's mean or commonest level over all ranks, and its gaps here. Collective.
 
     The blocks cover every cell once.
     """
     tallies = {name: Counter[str]() for name in text if name in names}
-    numeric, n_missing = names.without(tallies), 0
+    numeric, gaps = names.without(tallies), Counter[str]()
     sums, strip, places = np.zeros((2, len(numeric))), None, list[int]()
     with comm.agreed():
         for block in blocks:
@@ -77,19 +86,18 @@ def typical_values(
                 strip, places = block.names, [numeric.index(name) for name in block.numeric]
             sums[0, places] += _finite_sums(block.numbers)
             sums[1, places] += block.shape[0] - np.bincount(slots, minlength=len(places))
-            n_missing += int(np.isnan(values).sum())
+            gaps.update(_by_name(block, slots[np.isnan(values)]))
             for name, column in block.texts.items():
                 tallies[name].update(
                     dict(zip(column.levels, column.counts().tolist(), strict=True))
                 )
-                n_missing += int((column.codes < 0).sum())
     own = {name: Counter(dict(tally.most_common(MOST_LEVELS))) for name, tally in tallies.items()}
-    everyone, sums = comm.collect((own, n_missing)), comm.broadcast(comm.sum(sums))
-    tallies = {name: sum((part[name] for part, _ in everyone), Counter()) for name in tallies}
+    everyone, sums = comm.collect(own), comm.broadcast(comm.sum(sums))
+    tallies = {name: sum((part[name] for part in everyone), Counter()) for name in tallies}
     with comm.agreed():
         empty = [numeric[slot] for slot in np.flatnonzero(sums[1] == 0)[:1]]
         if empty := empty + [name for name, tally in tallies.items() if not tally]:
             raise ValueError(f"column {empty[0]!r} has no value to impute from: exclude it")
     fills: dict[str, float | str] = dict(zip(numeric, (sums[0] / sums[1]).tolist(), strict=True))
     fills |= {name: max(sorted(tally), key=tally.__getitem__) for name, tally in tallies.items()}
-    return fills, sum(count for _, count in everyone)
+    return fills, gaps

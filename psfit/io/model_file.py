@@ -1,5 +1,6 @@
 """A fitted model, and its JSON file. docs/formats.md describes the fields."""
 
+import hashlib
 import json
 import os
 from dataclasses import asdict, dataclass, replace
@@ -18,7 +19,7 @@ from psfit.problems.losses.classification import likeliest, probabilities
 from psfit.solvers.result import Result, Status
 
 FORMAT = "psfit-model"
-VERSION = 3
+VERSION = 4
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,6 +41,19 @@ class Model:
     #: The estimator's arguments, as JSON values.
     settings: dict[str, Any]
     result: Result
+    #: False in a model from before dates and durations were counted in days.
+    in_days: bool = True
+
+    def needed_origin(self) -> Origin:
+        """The encoding's origin, without what it says of the columns that are not used."""
+        encoding, origin = self.encoding, self.encoding.origin
+        used = dict.fromkeys(map(encoding.input_name, encoding.sources[self.chosen].tolist()))
+        return replace(
+            origin,
+            fills={x: origin.fills[x] for x in used if x in origin.fills},
+            alleles={x: origin.alleles[x] for x in used if x in origin.alleles},
+            units={x: u for x, u in origin.units.items() if x in used or x not in encoding.inputs},
+        )
 
     def mean(self, eta: Floats) -> Floats:
         """A regression's prediction, given the score."""
@@ -65,8 +79,7 @@ def write_model(model: Model, path: str | os.PathLike[str]) -> None:
             | ({"levels": encoding.levels[index]} if index in encoding.levels else {})
             for index, name in enumerate(encoding.names)
         ]
-    origin = encoding.origin
-    used = map(encoding.input_name, encoding.sources[model.chosen].tolist())
+    origin = asdict(model.needed_origin())
     document = {
         **header_of(FORMAT, VERSION),
         "loss": model.loss,
@@ -90,15 +103,27 @@ def write_model(model: Model, path: str | os.PathLike[str]) -> None:
         "settings": model.settings,
         "n_inputs": encoding.n_inputs,
         "inputs": inputs,
-        "origin": asdict(
-            replace(origin, fills={x: origin.fills[x] for x in used if x in origin.fills})
-        ),
+        "all_levels": encoding.all_levels,
+        "in_days": model.in_days,
+        "origin": {key: x for key, x in origin.items() if x or key not in ("units", "alleles")},
     }
     try:
+        document["checksum"] = _checksum(document)
         text = json.dumps(document, indent=1, allow_nan=False, default=_plain)
     except TypeError as error:
         raise ValueError(f"this model cannot be saved: {error}") from error
     write_text(path, text + "\n")
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    """Of the values, so that a file may be indented or sorted anew, or spell 1.0 as 1."""
+
+    def number(text: str) -> float:
+        return int(value) if (value := float(text)).is_integer() else value
+
+    values = json.loads(json.dumps(document, default=_plain), parse_float=number)
+    text = json.dumps(values, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _plain(value: Any) -> Any:
@@ -136,7 +161,10 @@ def read_model(path: str | os.PathLike[str]) -> Model:
         raise ValueError(f"{name} is not a psfit model")
     require_version(f"{name} has model", document.get("version"), VERSION)
     try:
-        return _parse(_upgraded(document))
+        intact = "checksum" not in document or document.pop("checksum") == _checksum(document)
+        model = _parse(_upgraded(document))
+        _expect(intact, "its checksum is wrong. If you edited it on purpose, delete that field")
+        return model
     except (
         LookupError,
         AttributeError,
@@ -144,6 +172,7 @@ def read_model(path: str | os.PathLike[str]) -> Model:
         ValueError,
         OverflowError,
         MemoryError,
+        RecursionError,
     ) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(f"{name} is a damaged psfit model: {cause}") from error
@@ -157,6 +186,8 @@ def _upgraded(document: dict[str, Any]) -> dict[str, Any]:
         result = {"phases": timings, "timings": {"compute": sum(timings.values())}, "energy": {}}
         document = document | {"origin": {}}
         document["result"] = document["result"] | result
+    if document["version"] <= 3:
+        document = document | {"all_levels": False, "in_days": False}
     solver = document["settings"].get("solver")
     if isinstance(solver, dict) and solver.get("name") == "DiHOA":
         solver.pop("master", None)  # in early files, where it could only be "scip"
@@ -184,11 +215,8 @@ def _parse(document: dict[str, Any]) -> Model:
             i: list(map(str, item["levels"])) for i, item in enumerate(inputs) if "levels" in item
         }
         encoding = Encoding(len(inputs), [str(item["name"]) for item in inputs], levels)
-    origin = Origin(**document["origin"])
-    _expect(origin.first_index in (None, 0, 1), "first_index must be 0, 1 or null")
-    fills = {name: x if isinstance(x, str) else float(x) for name, x in origin.fills.items()}
-    origin = replace(origin, fills=fills, na_values=tuple(map(str, origin.na_values)))
-    encoding = replace(encoding, origin=origin)
+    origin, all_levels = _checked(Origin(**document["origin"])), bool(document["all_levels"])
+    encoding = replace(encoding, origin=origin, all_levels=all_levels)
 
     intercept = np.array(document["intercept"], dtype=np.float64)
     _expect(intercept.shape == (n_outputs,), "there must be one intercept for each output")
@@ -231,6 +259,18 @@ def _parse(document: dict[str, Any]) -> Model:
         offset=None if document["offset"] is None else str(document["offset"]),
         settings=dict(document["settings"]),
         result=result,
+        in_days=bool(document["in_days"]),
+    )
+
+
+def _checked(origin: Origin) -> Origin:
+    _expect(origin.first_index in (None, 0, 1), "first_index must be 0, 1 or null")
+    return replace(
+        origin,
+        fills={name: x if isinstance(x, str) else float(x) for name, x in origin.fills.items()},
+        na_values=tuple(map(str, origin.na_values)),
+        units={name: str(unit) for name, unit in origin.units.items()},
+        alleles={name: (str(one), str(other)) for name, (one, other) in origin.alleles.items()},
     )
 
 

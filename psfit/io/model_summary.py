@@ -27,4 +27,6 @@ def model_summary(model: Model, n_ranks: int = 1) -> Summary:
     facts["objective"] += f" ({model.loss} loss, l2 = {model.settings['l2']:g})"
     if result.lower_bound is None:
         facts["bound"] += '; the solver "exact" looks for one'
+    if encoding.origin.units and (units := model.needed_origin().units):
+        facts["units"] = "; ".join(f"{name} in {unit}" for name, unit in units.items())
     return Summary(title, ["feature", *header], rows, facts)

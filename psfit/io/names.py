@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 
 from psfit.kernels.lazy import cached_property
@@ -62,6 +62,12 @@ def listing(names: Collection[str]) -> str:
         last = names[len(names) - 1] if isinstance(names, Names) else list(names)[-1]
         shown[-2:] = "...", f"{last!r:.60}"
     return f"The columns are {', '.join(shown)}"
+
+
+def some_of(names: Sequence[str]) -> str:
+    """The first few names, and how many more there are."""
+    shown = ", ".join(f"{name!r:.60}" for name in names[:5])
+    return shown + f" and {len(names) - 5:,} more" * (len(names) > 5)
 
 
 def require_columns(

@@ -109,7 +109,7 @@ class Table:
     """One rank's rows, or a block of them. A missing number is NaN."""
 
     names: Names
-    #: The columns that are not in `texts`, in order: a float array, or a CSR matrix.
+    #: The columns that are not in `texts`, in order: an array, or a CSR matrix.
     numbers: Any
     texts: dict[str, Text]
     places: Places
@@ -184,7 +184,7 @@ class Table:
             rows = np.searchsorted(X.indptr, entries, side="right") - 1
             return rows, X.indices[entries], X.data[entries]
         step, found = max(1, _BLOCK_ENTRIES // max(1, X.shape[1])), [np.zeros((0, 2), np.intp)]
-        for start in range(0, len(X), step):
+        for start in range(0, len(X) if X.dtype.kind == "f" else 0, step):
             if not (finite := np.isfinite(X[start : start + step])).all():
                 found.append(np.argwhere(~finite) + np.array([start, 0]))
         rows, slots = np.concatenate(found).T

@@ -6,6 +6,8 @@ import numpy as np
 
 from psfit.kernels.arrays import Floats
 
+UNITS = {"dates": "days since 1970-01-01 UTC", "durations": "days"}
+
 _SECOND = Fraction(1, 86_400)
 # NumPy's units, in days. As a duration, a year is the Gregorian calendar's mean year.
 _DAYS = {
@@ -32,3 +34,8 @@ def in_days(values: np.ndarray) -> Floats:
     else:
         days = ticks * float(tick)
     return np.where(np.isnat(values), np.nan, days)
+
+
+def unit_of(values: np.ndarray) -> str:
+    """What `in_days` makes of these dates or durations, in words."""
+    return UNITS["dates" if values.dtype.kind == "M" else "durations"]

@@ -10,14 +10,14 @@ import numpy as np
 
 from psfit.io.encoding import identifier_error
 from psfit.io.joining import Pile, joined
-from psfit.io.names import Names
+from psfit.io.names import Names, some_of
 from psfit.io.readers.cells import Spelling, days_of, is_amount, is_like_date, is_number
 from psfit.io.readers.csv_chunks import ChunkParser
 from psfit.io.readers.dialect import Dialect, dialect_of
 from psfit.io.readers.files import TextFile, named_damage
 from psfit.io.readers.head import head_of
 from psfit.io.readers.options import WRITTEN, Reading
-from psfit.io.readers.source import Request, Source, some_of
+from psfit.io.readers.source import Request, Source
 from psfit.io.readers.splitting import Piece, own_pieces
 from psfit.io.readers.workbooks import sheet_of
 from psfit.io.table import Table, is_missing

@@ -1,17 +1,17 @@
 """From files to this rank's rows: the features, the other columns, and what was dropped."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.io.encoding import MOST_LEVELS, Origin
+from psfit.io.gaps import Gaps, dropped_notes, imputed_notes
 from psfit.io.joining import compacted
-from psfit.io.missing import MISSING_REMEDY, Fills, complete_rows, filled, typical_values
+from psfit.io.missing import MISSING_REMEDY, Fills, complete_rows, filled
 from psfit.io.names import Names, require_columns
 from psfit.io.on_disk import OnDisk
 from psfit.io.readers.arrays import open_arrays
@@ -23,6 +23,7 @@ from psfit.io.readers.options import WRITTEN, Reading
 from psfit.io.readers.paths import Paths, files_in, partitions_of
 from psfit.io.readers.source import BlockSource, Loaded, Request, Source
 from psfit.io.table import Table, Text, is_missing
+from psfit.io.times import UNITS
 from psfit.kernels.arrays import Indices
 from psfit.kernels.memory import readable, require_room
 
@@ -125,13 +126,12 @@ def read_share(source: Source, *, roles: Collection[str] = ()) -> Share:
         features = listed_features(source).without([*aside, *request.exclude])
     X, others, notes = _held_or_left(source, features, aside)
     notes[:0] = source.all_notes([features, aside])
-    policy = request.reading.missing
+    policy, gaps = request.reading.missing, Gaps()
     with comm.agreed():
         kept = ~is_missing(others.cells(target)) if target else np.ones(X.shape[0], dtype=bool)
         counts = [len(kept), int((~kept).sum()), 0]
         if policy == "drop":
-            for blocks in (*_strips(X), [others]):
-                kept &= np.concatenate([kept[:0], *map(complete_rows, blocks)])
+            kept &= gaps.complete_rows(X) & complete_rows(others)
             counts[2] = int((~kept).sum()) - counts[1]
         left_out = others[~kept]
         X, others = compacted(X, kept) if isinstance(X, Table) else X.with_rows(kept), others[kept]
@@ -144,17 +144,19 @@ def read_share(source: Source, *, roles: Collection[str] = ()) -> Share:
             at_hand.require_complete("X", MISSING_REMEDY + source.about_missing)
 
     heights, untargeted, incomplete = zip(*comm.collect(counts), strict=True)
-    notes += _counted("dropped", sum(untargeted), "row", f" without {target!r}")
-    notes += _counted("dropped", sum(incomplete), "row", " with a missing value")
+    notes += dropped_notes(sum(untargeted), sum(incomplete), target)
     fills: Fills = {}
     if policy == "impute":
-        blocks = chain.from_iterable(_strips(X))
-        fills, n_filled = typical_values(blocks, features, sorted(source.text), comm)
-        notes += _counted("imputed", n_filled, "missing value")
+        fills, n_filled = gaps.fills(X, features, source.text, comm)
+        notes += imputed_notes(n_filled)
         X = X.filled(fills) if isinstance(X, OnDisk) else filled(X, fills)
+    if policy in ("drop", "impute"):
+        notes += [f"warning: {message}" for message in gaps.warnings(comm)]
     positions = sum(heights[: comm.rank]) + np.flatnonzero(kept)
     reading = request.reading
-    origin = Origin(fills, source.first_index, tuple(reading.na_values), reading.default_na)
+    dated = {x: kind for x, kind in source.in_days.items() if x in features or x == target}
+    units = {name: UNITS[kind] for name, kind in dated.items() if name not in source.text}
+    origin = Origin(fills, source.first_index, tuple(reading.na_values), reading.default_na, units)
     dropped = sum(untargeted) + sum(incomplete)
     return Share(X, others, left_out, target, positions, dropped, notes, origin)
 
@@ -213,10 +215,6 @@ def _must_stream(source: BlockSource, size: int, has_text: bool) -> bool:
     return bool(source.streams and too_large)
 
 
-def _strips(X: Table | OnDisk) -> Iterable[Iterable[Table]]:
-    return X.strips() if isinstance(X, OnDisk) else [[X]]
-
-
 def _named(source: Source, name: str) -> str:
     """Among columns without names, one may be given as a position, like -1."""
     features, is_position = source.features, re.fullmatch(r"-?\d{1,9}", name)
@@ -229,7 +227,3 @@ def _named(source: Source, name: str) -> str:
 def _require(source: Source, name: str, role: str) -> None:
     if name not in source.features and name not in source.extras:
         require_columns([name], source.all_names(), role, source.about_names)
-
-
-def _counted(verb: str, count: int, thing: str, rest: str = "") -> list[str]:
-    return [f"{verb} {count:,} {thing}{'s' * (count > 1)}{rest}"] if count else []

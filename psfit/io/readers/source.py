@@ -10,17 +10,12 @@ import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.io.joining import joined_places, joined_text
-from psfit.io.names import Names
+from psfit.io.names import Names, some_of
 from psfit.io.readers.budget import Budget
 from psfit.io.readers.files import TextFile, decoded
 from psfit.io.readers.options import Reading
 from psfit.io.table import Table
-
-
-def some_of(names: list[str]) -> str:
-    """The first few, and how many more there are."""
-    more = f" and {len(names) - 5:,} more" * (len(names) > 5)
-    return ", ".join(f"{name!r:.60}" for name in names[:5]) + more
+from psfit.io.times import UNITS
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +101,7 @@ class Source:
         """Once these columns have been read. Collective."""
         notes = [*self.notes, *self.all_remarks().values()]
         read = [n for n in self.in_days if n not in self.text and any(n in g for g in groups)]
-        for kind, unit in (("dates", "days since 1970-01-01 UTC"), ("durations", "days")):
+        for kind, unit in UNITS.items():
             if names := [name for name in read if self.in_days[name] == kind]:
                 notes.append(f"read the {kind} in {some_of(names)} as {unit}")
         return notes

@@ -7,8 +7,9 @@ from datetime import time, timedelta
 from io import BytesIO, StringIO
 from typing import Any
 
+from psfit.io.names import some_of
 from psfit.io.readers.files import BREAK, TextFile, named_damage
-from psfit.io.readers.source import Request, some_of
+from psfit.io.readers.source import Request
 from psfit.io.table import level_name
 
 # calamine gives a failed formula as an empty cell. Marked as text, it keeps its #DIV/0!.
