@@ -5,10 +5,12 @@ import shlex
 import tomllib
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.datasets import load_diabetes
 
 from tests.launching import ROOT, psfit, run
+from tests.test_genotypes import IDS, write
 
 PAGES = {
     path.stem: path.read_text(encoding="utf-8")
@@ -52,6 +54,10 @@ def files(tmp_path, monkeypatch, request):
     X.assign(progress=y).T.to_csv("genes.csv")
     if "study.xlsx" in PAGES.get(request.node.callspec.id, ""):
         X.assign(progress=y).to_excel("study.xlsx", sheet_name="visits", index=False)
+    if "mice.bed" in PAGES.get(request.node.callspec.id, ""):
+        write(tmp_path / "mice.bed")
+        pd.DataFrame({"IID": IDS, "weight": y[: len(IDS)]}).to_csv("traits.txt", index=False)
+        X[["age", "sex"]][: len(IDS)].assign(IID=IDS).to_csv("cages.txt", index=False)
     np.save("X.npy", X)
     np.save("y.npy", y)
     for folder, table in {

@@ -66,7 +66,8 @@ def _shared_options(parser: argparse.ArgumentParser, about_k: str) -> argparse._
         "--target",
         metavar="COLUMN",
         help="what to predict; rows without it are dropped. For a bare matrix, also a position or "
-        "a .npy file (default: a LIBSVM file's labels, or an array named y)",
+        "a .npy file; for genotypes, a table as FILE or FILE:COLUMN (default: a LIBSVM file's "
+        "labels, an array named y, or the phenotype in the .fam)",
     )
     data.add_argument("--sample-weight", metavar="COLUMN", help="the weight of each row")
     data.add_argument("--offset", metavar="COLUMN", help="a known part of the linear predictor")
@@ -211,8 +212,9 @@ def _shared_options(parser: argparse.ArgumentParser, about_k: str) -> argparse._
 def _file_options(parser: argparse.ArgumentParser) -> None:
     files = parser.add_argument_group("how the files are written (default: found from them)")
     files.add_argument(
-        "--format", choices=["csv", "excel", "libsvm", "parquet", "feather", "npy", "npz", "hdf5"]
+        "--format", choices=["csv", "excel", "libsvm", "parquet", "feather", "npy", "npz", "hdf5", "plink"]
     )
+    files.add_argument("--covariates", metavar="FILE", help="more features, beside genotypes")
     files.add_argument("--sheet", metavar="NAME", help="of a workbook (default: the first)")
     files.add_argument(
         "--transpose",

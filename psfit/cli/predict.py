@@ -121,7 +121,7 @@ def _columns_used(model: Model, files: list[str], args: Namespace) -> Table:
     if reading.columns and (unlisted := [name for name in theirs if name not in offered]):
         raise ValueError(f"the model needs the column {unlisted[0]!r}, which is not in --columns")
     offset = [name for name in offset if name not in own]
-    table = read_columns(source, Names([*theirs, *offset]))
+    table = read_columns(source.counting(origin, theirs), Names([*theirs, *offset]))
     for message in source.all_notes([table.names]):
         note(message)
     return table.renamed(Names([*own, *offset]))

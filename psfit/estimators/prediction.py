@@ -39,7 +39,7 @@ def scores_of(
     sources = np.unique(encoding.sources[used])
     own = Names(map(encoding.input_name, sources.tolist()))
     if isinstance(X, OnDisk):
-        table = X.only(encoding.needed(used, X.names)[1]).renamed(own)
+        table = X.only(encoding.needed(used, X.names)[1], encoding.origin).renamed(own)
     elif (frame := frame_of(X, own if encoding.names and model.in_days else None)) is not None:
         frame = frame if model.in_days else in_ticks(frame)
         frame, messages = _columns_used(estimator, encoding, frame, used, own)

@@ -236,7 +236,9 @@ class Training:
     def _encoded(self, X: Any, encoding: Encoding, counted: Mask) -> tuple[Encoding, Any]:
         """X with its text columns encoded alike on all ranks, given the encoding without any."""
         comm, texts = self.comm, X.texts if has_names(X) else {}
-        any_names, any_text = comm.sum(np.array([has_names(X), bool(texts)], np.float64))
+        packed = isinstance(X, OnDisk) and X.has_variants
+        kinds = np.array([has_names(X), bool(texts), packed], np.float64)
+        any_names, any_text, any_packed = comm.sum(kinds)
         if any_text or self.settings.reference:
             encoding = encoding.with_levels(texts, counted, comm)
             ordered = comm.union({name for name, text in texts.items() if text.ordered})
@@ -245,10 +247,14 @@ class Training:
             self.notes += notes
         if not any_names:
             return encoding, X
+        waited = partial(self.meter.add, "reading")
+        if any_packed:
+            comm.require_same({"the use of a .bed file": packed})
+            return X.encoded_variants(encoding, comm, waited)  # type: ignore[no-any-return]
         with comm.agreed():
             if isinstance(X, OnDisk):
                 Table.of(texts, X.places).require_complete()
-                X = X.encoded(encoding, partial(self.meter.add, "reading"))
+                X = X.encoded(encoding, waited)
             elif isinstance(X, Table):
                 if texts:  # in numbers alone, the first pass finds any gap
                     X.require_complete()

@@ -34,6 +34,7 @@ class Gaps:
     ) -> tuple[Fills, int]:
         """`typical_values` of X, and how many cells they fill on all ranks. Collective."""
         self._n_rows, blocks = X.shape[0], chain.from_iterable(_strips(X))
+        names = X.non_variants if isinstance(X, OnDisk) else names
         fills, self._counts = typical_values(blocks, names, sorted(text), comm)
         return fills, int(comm.sum(np.array([float(self._counts.total())]))[0])
 

@@ -2,8 +2,9 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
+from typing import Any
 
 from psfit.kernels.lazy import cached_property
 
@@ -48,6 +49,23 @@ class Names:
     @cached_property
     def _positions(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self._listed)}
+
+
+class ByName(Mapping[str, Any]):
+    """The rows of an array under their names, without an object for each of millions."""
+
+    def __init__(self, names: Names, rows: Any) -> None:
+        self.names, self.rows = names, rows
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __getitem__(self, name: str) -> Any:
+        row = self.rows[self.names.index(name)].tolist()
+        return tuple(row) if isinstance(row, list) else row
 
 
 def is_numbered(name: str) -> bool:

@@ -1,5 +1,6 @@
 """One rank's features, left in their files and read a block at a time."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -7,18 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from psfit.io.encoding import Encoding
+from psfit.comm.base import Communicator
+from psfit.io.encoding import Encoding, Origin
 from psfit.io.joining import compacted
 from psfit.io.missing import MISSING_REMEDY, Fills, filled
-from psfit.io.names import Names, require_columns
+from psfit.io.names import ByName, Names, require_columns
+from psfit.io.readers.plink import Plink
 from psfit.io.readers.source import BlockSource
 from psfit.io.table import Places, Table, Text
 from psfit.kernels.arrays import Indices, Mask
+from psfit.problems.blocks import Blocks
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class OnDisk:
-    """The X that `psfit.read` returns for files that are too large for memory.
+    """The X that `psfit.read` returns for genotypes, and for files that are too large for memory.
 
     Estimators fit, predict and score on it. The files must stay as they are while it is in use.
     """
@@ -30,6 +34,17 @@ class OnDisk:
     #: Which of the source's rows are in use.
     kept: Mask
     fills: Fills = field(default_factory=dict)
+
+    @property
+    def has_variants(self) -> bool:
+        return len(self.non_variants) < len(self.names)
+
+    @property
+    def non_variants(self) -> Names:
+        """The columns whose missing cells the user must decide about."""
+        if not isinstance(self.source, Plink):
+            return self.names
+        return Names(name for name in self.source.others.names if name in self.names)
 
     @property
     def texts(self) -> dict[str, Text]:
@@ -78,20 +93,40 @@ class OnDisk:
             yield filled(table[kept], self.fills)
 
     def strips(self) -> Iterator[Iterator[Table]]:
-        """The `tables` of every column, a few columns at a time."""
-        return map(self.tables, self.source.strips(self.names))
+        """The `tables` of the `non_variants`, a few columns at a time."""
+        return map(self.tables, self.source.strips(self.non_variants))
 
-    def only(self, names: Names) -> Table:
-        """Some raw columns, in memory."""
+    def only(self, names: Names, fitted: Origin) -> Table:
+        """Some raw columns, in memory. Variants are counted as they were `fitted`."""
         require_columns(names, self.names)
-        return filled(compacted(self.source.table(names), self.kept), self.fills)
+        table = self.source.counting(fitted, names).table(names)
+        return filled(compacted(table, self.kept), self.fills)
 
     def encoded(self, encoding: Encoding, waited: Callable[[float], None]) -> Any:
         """The design matrix. `waited` is told the seconds that a fit stands still for the disk."""
-        if genotypes := getattr(self.source, "genotypes", None):
-            return replace(genotypes(self), spare_bytes=self.spare_bytes, waited=waited)
         columns = np.arange(len(encoding.sources))
         return encoding.in_blocks(self.held, columns, partial(_Numbers, self, encoding, waited))
+
+    def encoded_variants(
+        self, encoding: Encoding, comm: Communicator, waited: Callable[[float], None]
+    ) -> tuple[Encoding, Any]:
+        """`encoded` where it `has_variants`, whose means and alleles the encoding gains. Collective."""
+        assert isinstance(self.source, Plink)
+        names = self.names.without(self.non_variants)
+        calls = self.source.imputed(names, self.kept, comm)
+        fills: Any = encoding.origin.fills, ByName(names, calls.fills)
+        origin = replace(encoding.origin, fills=ChainMap(*fills), alleles=self.source.alleles)
+        encoding = replace(encoding, origin=origin)
+        X: Any = replace(calls, spare_bytes=self.spare_bytes, waited=waited)
+        variants, others = np.split(np.arange(len(encoding.sources)), [len(names)])
+        with comm.agreed():
+            if len(others):
+                table = self.only(self.non_variants, origin)
+                table.require_complete("X", MISSING_REMEDY)
+                rest = encoding.encode(table, others)
+                rest = rest if isinstance(rest, Blocks) else Blocks([rest], [others - len(names)])
+                X = Blocks([X, *rest.blocks], [variants, *(others[own] for own in rest.places)])
+        return encoding, X
 
     @property
     def spare_bytes(self) -> int:

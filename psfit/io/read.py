@@ -29,6 +29,7 @@ def read(
     max_memory: float | str | None = None,
     transpose: bool = False,
     sheet: str | int | None = None,
+    covariates: str | os.PathLike[str] | None = None,
     format: str | None = None,
     delimiter: str | None = None,
     decimal: str | None = None,
@@ -47,11 +48,12 @@ def read(
     Parameters
     ----------
     path : path-like, or list of them
-        CSV or TSV, Excel, LIBSVM, Parquet, Feather, .npy, .npz or HDF5: a file, or a folder or
-        pattern of shards.
+        CSV or TSV, Excel, LIBSVM, Parquet, Feather, .npy, .npz, HDF5 or PLINK's .bed: a file, or a
+        folder or pattern of shards.
     target : str or int, optional
         The column to return as y; for a bare matrix also a position, or a .npy file. By default a
-        LIBSVM file's labels, or an array named y. Rows without it are dropped.
+        LIBSVM file's labels, or an array named y. Rows without it are dropped. For genotypes, a
+        table of phenotypes as "FILE" or "FILE:COLUMN", and by default the phenotype in the .fam.
     comm : None, "world" or an mpi4py communicator
         The ranks that share the rows, in consecutive runs.
     columns : str or list of str, optional
@@ -69,7 +71,9 @@ def read(
         Whether the file has a row for each variable, with its name in the first column.
     sheet : str or int, optional
         A workbook's sheet, by name or by position from 0. By default the first that has cells.
-    format : "csv", "excel", "libsvm", "parquet", "feather", "npy", "npz" or "hdf5", optional
+    covariates : path-like, optional
+        For genotypes, a table of more features, matched to the samples by their ids.
+    format : "csv", "excel", "libsvm", "parquet", "feather", "npy", "npz", "hdf5" or "plink"
     delimiter, decimal, encoding : str, optional
     skip_rows : int, optional
         The lines above the header. These five are found from the file unless they are given.
@@ -89,8 +93,8 @@ def read(
         Named columns come as a frame, indexed by position in the files and with the number of rows
         dropped in ``X.attrs["dropped_rows"]``. Its text columns are categorical, with the same
         categories on every rank if there are at most a million. Dates and durations are days. Rows
-        that exceed `max_memory` stay on disk if the format allows it. The estimators take all of
-        these as they are.
+        that exceed `max_memory` stay on disk if the format allows it. Genotypes always do. The
+        estimators take all of these as they are.
     y : Series or None
     """
     ranks = connect(comm)
@@ -101,6 +105,7 @@ def read(
             columns=None if columns is None else tuple(_listed(columns)),
             transpose=transpose,
             sheet=sheet,
+            covariates=None if covariates is None else os.fsdecode(covariates),
             delimiter=delimiter,
             decimal=decimal,
             encoding=encoding,

@@ -36,3 +36,12 @@ def test_rows_on_disk(gpu, loss, tmp_path):
     X, _ = psfit.read(tmp_path / "a.parquet", max_memory="3M")
     assert not hasattr(X, "iloc")
     on_both(loss, 3, X, eta if loss == "squared" else eta > 0, tolerance=1e-6, l2=0.01)
+
+
+def test_genotypes(gpu, loss, tmp_path):
+    rng = np.random.default_rng(0)
+    (tmp_path / "a.bed").write_bytes(b"\x6c\x1b\x01" + rng.bytes(75 * 40))
+    (tmp_path / "a.bim").write_text("".join(f"1 rs{j} 0 {j} A G\n" for j in range(40)))
+    (tmp_path / "a.fam").write_text("".join(f"f {i} 0 0 0 -9\n" for i in range(300)))
+    X, y = psfit.read(tmp_path / "a.bed")[0], rng.normal(size=300)
+    on_both(loss, 3, X, y if loss == "squared" else y > 0, tolerance=1e-6, l2=0.01)

@@ -13,6 +13,7 @@ _SIGNATURES = {
     b"\xff\xff\xff\xff": "feather",  # Arrow's stream
     b"\x93NUMPY": "npy",
     b"\xd0\xcf\x11\xe0": "excel",
+    b"\x6c\x1b": "plink",
     b"PK\x03\x04": "zip",
 }
 _NUMBER = rb"[-+]?[\d.,]+(?:[eE][-+]?\d+)?"

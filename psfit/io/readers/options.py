@@ -9,7 +9,7 @@ from psfit.io.readers.cells import Spelling
 from psfit.kernels.memory import bytes_in
 from psfit.problems.checks import require_choice, require_flag, require_integer
 
-FORMATS = ("csv", "excel", "libsvm", "parquet", "feather", "npy", "npz", "hdf5")
+FORMATS = ("csv", "excel", "libsvm", "parquet", "feather", "npy", "npz", "hdf5", "plink")
 #: Those whose cells are typed by hand, and may be titles or words for a missing value.
 WRITTEN = ("csv", "excel")
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
@@ -18,12 +18,13 @@ _SUITED = {
     "delimiter": ("csv",),
     "sheet": ("excel",),
     "na_values": WRITTEN,
-    "default_na": WRITTEN,
+    "default_na": (*WRITTEN, "plink"),
     "header": WRITTEN,
     "decimal": (*WRITTEN, "libsvm"),
     "skip_rows": (*WRITTEN, "libsvm"),
     "encoding": tuple(kind for kind in FORMATS if kind != "excel"),
-    "transpose": tuple(kind for kind in FORMATS if kind != "libsvm"),
+    "transpose": tuple(kind for kind in FORMATS if kind not in ("libsvm", "plink")),
+    "covariates": ("plink",),
     "first_index": ("libsvm",),
     "n_features": ("libsvm",),
 }
@@ -37,6 +38,7 @@ class Reading:
     columns: Sequence[str] | None = None
     transpose: bool = False
     sheet: str | int | None = None
+    covariates: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None

@@ -16,6 +16,7 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _DATA_SUFFIXES = {"csv", "tsv", "libsvm", "svm", "parquet", "pq", "npy", "npz", "h5", "hdf5"}
 # These count only in a folder without the others, since workbooks often lie beside their exports.
 _MORE_SUFFIXES = {"feather", "arrow", "arrows", "ipc", "xlsx", "xlsm", "xlsb", "xls", "ods"}
+_BESIDE_BED = (".bim", ".fam", ".log")
 
 
 def files_in(paths: Paths, notes: list[str] | None = None) -> list[str]:
@@ -27,7 +28,9 @@ def files_in(paths: Paths, notes: list[str] | None = None) -> list[str]:
         raise ValueError("give the path of a file, and not an open file")
     files: list[str] = []
     for path in _listed(paths):
-        found = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+        # PLINK names its three files by their stem.
+        found = [*filter(os.path.exists, [path, f"{path}.bed"])][:1]
+        found = found or glob.glob(path, recursive=True)
         if not found:
             raise FileNotFoundError(f"{path}: no such file")
         notes = [] if notes is None else notes
@@ -36,6 +39,8 @@ def files_in(paths: Paths, notes: list[str] | None = None) -> list[str]:
         if not found:
             raise FileNotFoundError(f"{path} holds no file")
         files += sorted(found, key=_in_natural_order)
+    stems = {file.removesuffix(".bed") for file in files if file.endswith(".bed")}
+    files = [file for file in files if not (file[:-4] in stems and file[-4:] in _BESIDE_BED)]
     if not files:
         raise ValueError("no file was named")
     if len(set(map(os.path.realpath, files))) < len(files):
@@ -101,6 +106,8 @@ def _expanded(path: str, notes: list[str]) -> list[str]:
         if file.is_file()
         and not any(part.startswith((".", "_", "~$")) for part in file.relative_to(path).parts)
     ]
+    if any(file.suffix == ".bed" and file.with_suffix(".bim").exists() for file in shown):
+        return [str(file) for file in shown if file.suffix == ".bed"]
     data = [file for file in shown if suffixes_of(str(file)) & _DATA_SUFFIXES]
     data = data or [file for file in shown if suffixes_of(str(file)) & _MORE_SUFFIXES]
     if data and (others := sorted(set(shown) - set(data))):

@@ -21,6 +21,7 @@ from psfit.io.readers.formats import format_of
 from psfit.io.readers.libsvm import open_libsvm
 from psfit.io.readers.options import WRITTEN, Reading
 from psfit.io.readers.paths import Paths, files_in, partitions_of
+from psfit.io.readers.plink import Plink, open_plink
 from psfit.io.readers.source import BlockSource, Loaded, Request, Source
 from psfit.io.table import Table, Text, is_missing
 from psfit.io.times import UNITS
@@ -111,6 +112,10 @@ def _opened(request: Request, kind: str) -> Source:
         from psfit.io.readers.columnar import open_columnar
 
         return open_columnar(request, kind)
+    if kind == "plink":
+        return open_plink(
+            request, lambda path, how, text: open_source(path, Communicator(), how, text=text)
+        )
     return open_libsvm(request) if kind == "libsvm" else open_arrays(request, kind)
 
 
@@ -118,7 +123,7 @@ def read_share(source: Source, *, roles: Collection[str] = ()) -> Share:
     """Every column that is not left out, with the target and the `roles` set aside. Collective."""
     request, comm = source.request, source.request.comm
     with comm.agreed():
-        target = request.target or source.target
+        target = source.target if isinstance(source, Plink) else request.target or source.target
         target = target and _named(source, target)
         aside = Names(dict.fromkeys([*filter(None, [target]), *roles]))
         for name in [*aside, *request.exclude, *request.text]:
@@ -168,7 +173,7 @@ def listed_features(source: Source) -> Names:
     names = list(dict.fromkeys(_named(source, name) for name in listed))
     for name in names:
         _require(source, name, "column")
-    if isinstance(source, Loaded) or source.features.numbers:  # they are matched by position
+    if isinstance(source, Loaded | Plink) or source.features.numbers:  # they are matched by position
         names = sorted(
             (name for name in names if name in source.features), key=source.features.index
         )
@@ -189,13 +194,14 @@ def _held_or_left(
     """The features, on disk if any rank lacks the room; the columns set aside; and any note."""
     if isinstance(source, BlockSource):
         size = source.n_rows * len(features) * np.dtype(source.precision(features)).itemsize
-        if _must_stream(source, size, any(name in features for name in source.text)):
+        packed = isinstance(source, Plink)
+        if packed or _must_stream(source, size, any(name in features for name in source.text)):
             text = Names(name for name in features if name in source.text)
             held, others = source.read([text, aside])
             held = Table.of(held.texts, others.places)
             left = OnDisk(source, features, held, np.ones(source.n_rows, dtype=bool))
             note = f"X is streamed from disk: {readable(size)} for a rank is too much to hold"
-            return left, others, [note]
+            return left, others, [] if packed else [note]
     X, others = source.read([features, aside], MOST_LEVELS if source.request.fits else np.inf)
     return X, others, []
 

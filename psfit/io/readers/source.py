@@ -4,11 +4,12 @@ import math
 import os
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from psfit.comm.base import Communicator
+from psfit.io.encoding import Origin
 from psfit.io.joining import joined_places, joined_text
 from psfit.io.names import Names, some_of
 from psfit.io.readers.budget import Budget
@@ -105,6 +106,10 @@ class Source:
             if names := [name for name in read if self.in_days[name] == kind]:
                 notes.append(f"read the {kind} in {some_of(names)} as {unit}")
         return notes
+
+    def counting(self, fitted: Origin, names: Names) -> Self:
+        """The same rows, with any variants among `names` counted as they were `fitted`."""
+        return self
 
     def all_names(self) -> Names:
         """Every column that can be asked for."""
