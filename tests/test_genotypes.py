@@ -32,7 +32,7 @@ def write(path, calls=CALLS, y=Y, first=0, **properties):
     n, p = calls.shape
     names = {"fid": ["f"] * n, "iid": IDS[:n], "sid": [f"rs{first + j}" for j in range(p)]}
     alleles = {"allele_1": ["A"] * p, "allele_2": ["G"] * p, "bp_position": range(p)}
-    to_bed(path, calls, names | alleles | {"pheno": list(map(str, y))} | properties)
+    to_bed(path, calls.copy(), names | alleles | {"pheno": list(map(str, y))} | properties)
     return path
 
 
@@ -125,7 +125,7 @@ def test_covariates(bed, command, n_centres):
     table["centre"], table.loc[4, "age"] = "c" + table.centre.astype(str), np.nan
     table.assign(IID=IDS)[::-1].to_csv(path := bed.with_name("covariates.csv"), index=False)
     write(bed, y=y)
-    with pytest.raises(ValueError, match="missing value.*sample 5 of.*'age'"):
+    with pytest.raises(ValueError, match=r"missing value.*sample 5 of.*'age'"):
         psfit.SparseRegressor(5).fit(*psfit.read(bed, covariates=path))
 
     kept, out = table.dropna().index, bed.with_name("model.json")
@@ -203,6 +203,16 @@ def test_files_of_other_samples_are_refused(bed):
     other = write(bed.with_name("other.bed"), first=P, iid=IDS[::-1])
     with pytest.raises(ValueError, match="other samples, or in another order"):
         psfit.read([bed, other])
+
+
+def test_ranks_must_count_the_same_alleles(bed):
+    beds = bed, write(bed.with_name("other.bed"), allele_1=["G"] * P, allele_2=["A"] * P)
+
+    def fit(comm):
+        with pytest.raises(ValueError, match="counted alleles"):
+            psfit.SparseRegressor(3, comm=comm).fit(*psfit.read(beds[comm.rank]))
+
+    psfit.run_agents(2, fit)
 
 
 def test_a_changed_file_is_refused(bed):

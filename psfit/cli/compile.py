@@ -30,7 +30,7 @@ def run(args: Namespace) -> int:
     with warnings.catch_warnings(action="ignore"):
         _fits(X, y)
     for order, dtype in product("CF", STORED_TYPES):
-        _passes(np.array(X, dtype, order=order))  # type: ignore[call-overload]
+        _passes(np.array(X, dtype, order=order))
     kernels.sums_by_code(np.zeros(4, np.int32), np.ones((1, 4)), 1)
     kernels.genotype_sums(np.zeros(1, np.uint8), np.zeros(1, np.intp), np.ones((1, 4)))
     print(f"compiled in {time.perf_counter() - began:.0f} s, into {folder}")

@@ -212,7 +212,8 @@ def _shared_options(parser: argparse.ArgumentParser, about_k: str) -> argparse._
 def _file_options(parser: argparse.ArgumentParser) -> None:
     files = parser.add_argument_group("how the files are written (default: found from them)")
     files.add_argument(
-        "--format", choices=["csv", "excel", "libsvm", "parquet", "feather", "npy", "npz", "hdf5", "plink"]
+        "--format",
+        choices=["csv", "excel", "libsvm", "parquet", "feather", "npy", "npz", "hdf5", "plink"],
     )
     files.add_argument("--covariates", metavar="FILE", help="more features, beside genotypes")
     files.add_argument("--sheet", metavar="NAME", help="of a workbook (default: the first)")

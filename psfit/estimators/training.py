@@ -250,7 +250,7 @@ class Training:
         waited = partial(self.meter.add, "reading")
         if any_packed:
             comm.require_same({"the use of a .bed file": packed})
-            return X.encoded_variants(encoding, comm, waited)  # type: ignore[no-any-return]
+            return X.encoded_variants(encoding, comm, waited)
         with comm.agreed():
             if isinstance(X, OnDisk):
                 Table.of(texts, X.places).require_complete()

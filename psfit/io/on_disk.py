@@ -110,7 +110,7 @@ class OnDisk:
     def encoded_variants(
         self, encoding: Encoding, comm: Communicator, waited: Callable[[float], None]
     ) -> tuple[Encoding, Any]:
-        """`encoded` where it `has_variants`, whose means and alleles the encoding gains. Collective."""
+        """`encoded` if it `has_variants`; the encoding gains means and alleles. Collective."""
         assert isinstance(self.source, Plink)
         names = self.names.without(self.non_variants)
         calls = self.source.imputed(names, self.kept, comm)

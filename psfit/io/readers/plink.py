@@ -2,6 +2,7 @@
 
 import logging
 import os
+import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,8 +17,8 @@ from psfit.io.names import ByName, Names
 from psfit.io.readers.samples import OpenTable, Samples, fields_of
 from psfit.io.readers.source import BlockSource, Request
 from psfit.io.readers.splitting import own_ranges
-from psfit.io.table import Places, Table
-from psfit.kernels.arrays import Floats, Indices, Mask
+from psfit.io.table import Table
+from psfit.kernels.arrays import Mask
 from psfit.problems.genotypes import COPIES, HEADER, Genotypes
 
 # What a .bim file has for the allele that no sample showed.
@@ -134,7 +135,9 @@ class Plink(BlockSource):
         calls = self._genotypes(own, np.ones(self.n_rows, bool))
         copies = np.concatenate([np.zeros((0, len(own))), *calls.blocks(np.arange(len(own)))])
         cells = {
-            name: np.nan_to_num(2 - x if name in self.swapped else x, nan=self.means.get(name, np.nan))
+            name: np.nan_to_num(
+                2 - x if name in self.swapped else x, nan=self.means.get(name, np.nan)
+            )
             for name, x in zip(own, copies.T, strict=True)
         }
         yield Table.of({n: cells[n] if n in cells else self.others.cells(n) for n in names}, places)
@@ -144,6 +147,8 @@ class Plink(BlockSource):
         with comm.agreed():
             calls, called = self._genotypes(names, kept), ~np.isnan(COPIES)
             counts = calls.sums(np.arange(len(names)), np.ones((1, len(calls.rows))))
+        first = " ".join(self.alleles.rows[calls.variants, 0])
+        comm.require_same({"the checksum of the counted alleles": zlib.crc32(first.encode())})
         counts = comm.sum(counts.ravel()).reshape(-1, len(COPIES))
         if (n_missing := int(counts[:, ~called].sum())) and comm.rank == 0:
             logging.getLogger("psfit").warning(f"took {n_missing:,} missing calls as their means")

@@ -56,14 +56,18 @@ class Samples:
                     "as FILE or FILE:COLUMN, or no target for the phenotype in the .fam file"
                 )
             values = self._as_target(self._in_fam(), notes)
-            return self._table({"phenotype": values}), None if np.isnan(values).all() else "phenotype"
+            return self._table({"phenotype": values}), None if np.isnan(
+                values
+            ).all() else "phenotype"
         columns = self._matched(path, open_table, notes)
         free = [name for name in columns if name not in self.request.wanted]
         if not name and len(free) != 1:
-            raise ValueError(f"say which column of {path} to predict, as {path}:NAME. {listing(columns)}")
+            raise ValueError(
+                f"say which column of {path} to predict, as {path}:NAME. {listing(columns)}"
+            )
         require_columns([name := name or free[0]], columns, "target")
-        if not isinstance(values := columns[name], Text):
-            columns[name] = self._as_target(values, notes)
+        if not isinstance(cells := columns[name], Text):
+            columns[name] = self._as_target(cells, notes)
         return self._table(columns), name
 
     def covariates(self, open_table: OpenTable, notes: list[str]) -> Table:
@@ -81,7 +85,9 @@ class Samples:
                 values[row] = np.nan if cell in missing else float(cell)
             except ValueError:
                 place = f"sample {row + 1} of {self.path}"
-                raise ValueError(f"the phenotype of {place} is {cell!r:.60}, not a number") from None
+                raise ValueError(
+                    f"the phenotype of {place} is {cell!r:.60}, not a number"
+                ) from None
         return self._without_minus_9(values)
 
     def _without_minus_9(self, values: Floats) -> Floats:

@@ -173,7 +173,9 @@ def listed_features(source: Source) -> Names:
     names = list(dict.fromkeys(_named(source, name) for name in listed))
     for name in names:
         _require(source, name, "column")
-    if isinstance(source, Loaded | Plink) or source.features.numbers:  # they are matched by position
+    if (
+        isinstance(source, Loaded | Plink) or source.features.numbers
+    ):  # they are matched by position
         names = sorted(
             (name for name in names if name in source.features), key=source.features.index
         )

@@ -117,7 +117,7 @@ class Cupy(Mirror):
     def empty(self, shape, dtype=float, order="C"):
         """Filled so that reading it before writing shows."""
         MACHINE.claim(int(np.prod(shape)) * np.dtype(dtype).itemsize)
-        return Array(np.full(shape, np.nan, dtype, order))
+        return Array(np.full(shape, np.nan if np.dtype(dtype).kind == "f" else 99, dtype, order))
 
     def empty_like(self, other):
         return self.empty(other.shape, other.dtype)
