@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -87,3 +88,40 @@ def test_a_truncated_model_is_refused(tmp_path):
     (tmp_path / "model.json").write_text((STORED / "model-v1.json").read_text()[:200])
     with pytest.raises(ValueError, match="not valid JSON"):
         psfit.load(tmp_path / "model.json")
+
+
+def test_any_changed_digit_is_refused(tmp_path):
+    text = (STORED / "model-v4.json").read_text()
+    digits = [match.start() for match in re.finditer(r"(?<!\d)\d", text)]
+    for place in digits:
+        other = str((int(text[place]) + 1) % 10)
+        (tmp_path / "model.json").write_text(text[:place] + other + text[place + 1 :])
+        with pytest.raises(ValueError, match=r"damaged|Upgrade|not valid JSON"):
+            psfit.load(tmp_path / "model.json")
+    assert len(digits) > 40
+
+
+def test_a_model_may_be_laid_out_anew_or_edited_on_purpose(tmp_path):
+    document, path = json.loads((STORED / "model-v4.json").read_text()), tmp_path / "model.json"
+    path.write_text(json.dumps(document, sort_keys=True).replace('"l2": 0.0', '"l2": 0'))
+    assert psfit.load(path).intercept_ == 0
+    path.write_text(json.dumps(document := document | {"intercept": [5.0]}))
+    with pytest.raises(ValueError, match=r"checksum is wrong.*delete that field"):
+        psfit.load(path)
+    del document["checksum"]
+    path.write_text(json.dumps(document))
+    assert psfit.load(path).intercept_ == 5
+
+
+def test_only_the_used_columns_keep_their_fills_and_alleles(tmp_path):
+    X, y = problem("squared")
+    model = psfit.SparseRegressor(2, missing="impute").fit(pd.DataFrame(X).add_prefix("rs"), y)
+    psfit.save(model, path := tmp_path / "model.json")
+    document = json.loads(path.read_text())
+    del document["checksum"]
+    document["origin"]["alleles"] = {name: ["A", "G"] for name in model.feature_names_in_}
+    path.write_text(json.dumps(document))
+    psfit.save(psfit.load(path), path)
+    origin, used = json.loads(path.read_text())["origin"], model.feature_names_in_[model.support_]
+    assert list(origin["fills"]) == list(used)
+    assert origin["alleles"] == {name: ["A", "G"] for name in used}

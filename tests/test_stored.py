@@ -158,3 +158,21 @@ def test_a_proof_whose_solver_had_one_more_option_goes_on(copy_of):
     result = model.fit(X, Y).result_
     assert result.status == "optimal"
     assert result.objective == pytest.approx(enumerated(X, Y, 2, "squared", 1.0))
+
+
+def test_a_tree_over_a_text_column_goes_on_with_the_levels_that_it_began_with(copy_of, caplog):
+    checkpoint = copy_of("checkpoint-v1-text.ckpt")
+    kinds = pd.Categorical.from_codes(np.arange(40) % 7 % 3, list("cab"), ordered=True)
+    frame = pd.DataFrame(X).add_prefix("x").assign(g=kinds)
+    model = psfit.SparseClassifier(4, l2=0.1, checkpoint=checkpoint)
+    with pytest.raises(ValueError, match="another run"):
+        clone(model).set_params(solver="exact", reference={"g": "a"}).fit(frame, Y > 1)
+    assert (
+        model.set_params(solver=BranchAndBound(node_limit=1)).fit(frame, Y > 1).result_.nodes == 3
+    )
+    assert "first sorted level" in caplog.text
+    result = model.set_params(solver="exact").fit(frame, Y > 1).result_
+    assert (result.status, result.objective) == ("optimal", pytest.approx(0.49836157))
+    assert list(model.coef_names_[-2:]) == ["g=b", "g=c"]
+    model.set_params(k=3, checkpoint=checkpoint.path).fit(frame, Y > 1)  # another run replaces it
+    assert list(model.coef_names_[-2:]) == ["g=a", "g=b"]

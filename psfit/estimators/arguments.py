@@ -17,6 +17,7 @@ from psfit.io.encoding import Origin
 from psfit.io.frames import array_in_days, as_pandas, frame_of, plain_matrix, table_of
 from psfit.io.inspection import misaligned
 from psfit.io.on_disk import OnDisk
+from psfit.io.times import UNITS_ATTRIBUTE
 from psfit.kernels.arrays import STORED_TYPES, is_sparse
 from psfit.kernels.device import is_on_gpu
 
@@ -43,6 +44,8 @@ def data_of(
         )
         notes += [] if on_grid else _by_position(settings, frame.columns)
     X, units = features_of(estimator, X if frame is None else frame, on_grid=on_grid)
+    if frame is not None and (read := frame.attrs.get(UNITS_ATTRIBUTE)):
+        units |= {name: unit for name, unit in read.items() if name in frame}
 
     y = as_pandas(on_host(y))
     target = name if isinstance(name := getattr(y, "name", None), str) and name else None

@@ -72,7 +72,7 @@ def checkpointing(
     checkpoint: Checkpoint, identity: dict[str, Any], driver: Driver, comm: Communicator
 ) -> Iterator[None]:
     """Keep the driver's progress in the file. Collective."""
-    fresh = Saved(json.loads(json.dumps(identity, default=repr)), driver.control.seed, False, {})
+    fresh = Saved(_as_json(identity), driver.control.seed, False, {})
     saved, path, finished, written = fresh, checkpoint.path, False, True
 
     def resumed() -> int:
@@ -118,6 +118,30 @@ def checkpointing(
     state.save()
 
 
+def early_identity(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """That of a run to go on from, if it began before a text column's reference could be chosen."""
+    if checkpoint.resume is False or not os.path.isfile(checkpoint.path):
+        return None
+    identity = read_checkpoint(checkpoint.path, with_entries=False).identity
+    return None if "reference" in identity else identity
+
+
+def difference_of(saved: dict[str, Any], identity: dict[str, Any]) -> str | None:
+    """In words, the first way in which a run is not the saved one."""
+    identity = _as_json(identity)
+    # A setting that the file lacks came with a later version, and has its default.
+    for name, there in (saved | {"reference": saved.get("reference")}).items():
+        if there != (here := identity.get(name)):
+            if name == "data":
+                return "the data differ, in a value or in the order of the rows"
+            return f"{name} is {there!r:.100} there and {here!r:.100} here"
+    return None
+
+
+def _as_json(identity: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(identity, default=repr))
+
+
 def _matching(checkpoint: Checkpoint, fresh: Saved) -> Saved | None:
     strict = checkpoint.resume is True
     require_usable(checkpoint)
@@ -126,15 +150,9 @@ def _matching(checkpoint: Checkpoint, fresh: Saved) -> Saved | None:
             _log.warning("%s does not exist yet, so this run starts afresh", checkpoint.path)
         return None
     saved = read_checkpoint(checkpoint.path)
-    # A setting that the file lacks came with a later version, and has its default.
-    for name, there in saved.identity.items():
-        if there == (here := fresh.identity.get(name)):
-            continue
+    if difference := difference_of(saved.identity, fresh.identity):
         if saved.finished and not strict:
             return None
-        difference = f"{name} is {there!r:.100} there and {here!r:.100} here"
-        if name == "data":
-            difference = "the data differ, in a value or in the order of the rows"
         raise ValueError(
             f"{checkpoint.path} is the checkpoint of another run: {difference}. Give that run's "
             "data and settings, or another checkpoint file"

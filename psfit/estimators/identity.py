@@ -49,6 +49,8 @@ def identity_of(ready: Training) -> dict[str, Any]:
     if isinstance(settings["loss"], dict) and "class" in settings["loss"]:
         settings["loss"] = re.sub(r" at 0x\w+", "", repr(ready.settings.loss))
     del settings["missing"]  # the data show what it did
+    if ready.early:  # so that the next resumption knows it too
+        del settings["reference"]
     # A solver's name and its object with a limit are the same method.
     settings |= {"solver": type(solver).__name__} | {
         f"the solver's {field.name}": getattr(solver, field.name)

@@ -106,7 +106,8 @@ def _product(X: Any, coef: Floats, used: Indices) -> Floats:
         return X[:, used] @ coef[used]
     step = max(1, _BLOCK_ENTRIES // max(1, len(used)))
     starts = range(0, max(1, len(X)), step)
-    return np.concatenate([X[start : start + step, used] @ coef[used] for start in starts])
+    blocks = (X[start : start + step, used].astype(np.float64) for start in starts)
+    return np.concatenate([block @ coef[used] for block in blocks])
 
 
 def _matrix(estimator: BaseEstimator, model: Model, X: Any, *, on_grid: bool = False) -> Any:

@@ -1,9 +1,10 @@
 """Giving a `Training` its threads, its device and its checkpoint."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 
-from psfit.estimators.checkpoints import checkpointing
+from psfit.estimators.checkpoints import Checkpoint, checkpointing, difference_of, early_identity
 from psfit.estimators.identity import identity_of
 from psfit.estimators.settings import Settings
 from psfit.estimators.targets import Data
@@ -22,6 +23,8 @@ def training(
 ) -> Iterator[Training]:
     """A `Training` with its threads set and X on its device, for about this many fits."""
     comm, ready = resources.comm, Training(data, settings, resources)
+    if resources.checkpoint and ready.encoding.levels and not settings.reference:
+        ready = _as_it_began(resources.checkpoint, data, settings, resources) or ready
     del data
     share, k = comm.share_of_cores(), min(int(settings.k), ready.encoding.n_inputs)
     count = resources.n_threads or threads.default_count(share)
@@ -41,3 +44,21 @@ def training(
         ):
             ready.X = uploaded(ready.X, ready.device)
         yield ready
+
+
+def _as_it_began(
+    checkpoint: Checkpoint, data: Data, settings: Settings, resources: Resources
+) -> Training | None:
+    """An `early` training if the checkpoint is of one, since its trees hold for no other."""
+    if (saved := resources.comm.from_rank_0(lambda: early_identity(checkpoint))) is None:
+        return None
+    ready = Training(data, settings, resources, early=True)
+    if resources.comm.broadcast(difference_of(saved, identity_of(ready))):
+        return None
+    if resources.comm.rank == 0:
+        logging.getLogger("psfit").warning(
+            "%s is from a release that left out each text column's first sorted level, and this "
+            "run goes on in that way. Delete the file to fit afresh",
+            checkpoint.path,
+        )
+    return ready

@@ -51,9 +51,15 @@ class Resources:
 
 
 class Training:
-    """Checked data, with classes and levels agreed across ranks. Its methods are collective."""
+    """Checked data, with classes and levels agreed across ranks. Its methods are collective.
 
-    def __init__(self, data: Data, settings: Settings, resources: Resources) -> None:
+    An `early` one drops each text column's first sorted level, as old checkpoints assume.
+    """
+
+    def __init__(
+        self, data: Data, settings: Settings, resources: Resources, *, early: bool = False
+    ) -> None:
+        self.early = early
         # Without its X, which encoding may have copied.
         self.settings, self.comm, self._data = settings, resources.comm, replace(data, X=None)
         comm, self.meter = self.comm, resources.meter
@@ -243,8 +249,12 @@ class Training:
             encoding = encoding.with_levels(texts, counted, comm)
             ordered = comm.union({name for name, text in texts.items() if text.ordered})
             with comm.agreed():
-                encoding, notes = self.settings.with_references(encoding, ordered)
-            self.notes += notes
+                if self.early:
+                    levels = {index: sorted(own) for index, own in encoding.levels.items()}
+                    encoding = replace(encoding, levels=levels)
+                else:
+                    encoding, notes = self.settings.with_references(encoding, ordered)
+                    self.notes += notes
         if not any_names:
             return encoding, X
         waited = partial(self.meter.add, "reading")

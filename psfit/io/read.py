@@ -14,6 +14,7 @@ from psfit.io.encoding import MOST_LEVELS, agreed_levels
 from psfit.io.readers.options import Reading
 from psfit.io.readers.share import open_source, read_share
 from psfit.io.table import Table
+from psfit.io.times import UNITS_ATTRIBUTE
 from psfit.kernels.arrays import is_sparse
 
 
@@ -128,6 +129,7 @@ def read(
     elif isinstance(X, Table):
         X = _frame_of(X, share.positions, ranks)
         X.attrs["dropped_rows"] = share.dropped
+        X.attrs |= {UNITS_ATTRIBUTE: share.origin.units} if share.origin.units else {}
     if share.target is None:
         return X, None
     return X, pd.Series(share.y(), index=share.positions, name=share.target)

@@ -7,6 +7,8 @@ import numpy as np
 from psfit.kernels.arrays import Floats
 
 UNITS = {"dates": "days since 1970-01-01 UTC", "durations": "days"}
+#: Where in its `attrs` a frame from `psfit.read` has the units of the columns that were converted.
+UNITS_ATTRIBUTE = "psfit_units"
 
 _SECOND = Fraction(1, 86_400)
 # NumPy's units, in days. As a duration, a year is the Gregorian calendar's mean year.

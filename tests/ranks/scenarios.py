@@ -183,6 +183,16 @@ def text_and_labels():
     own = (X, y) if RANK else (np.empty((0, 2)), [])
     assert psfit.SparseClassifier(2, include={"x", "town"}, comm=WORLD).fit(*own).support_.all()
 
+    X = X.assign(x=X["x"].mask(X.index % 9 == 0), row=X.index)
+    rows, model = uneven(90, empty=0), psfit.SparseClassifier(2, reference={"town": "b"})
+    for missing in ("drop", "impute"):
+        with pytest.warns(UserWarning, match="'row' looks like row numbers"):
+            alone = clone(model).set_params(missing=missing).fit(X, y)
+        with pytest.warns(UserWarning, match="'row' looks like row numbers"):
+            shared = clone(alone).set_params(comm=WORLD).fit(X[rows], y[rows])
+        assert_same_model(shared, alone)
+        assert shared.global_score(X[rows], y[rows]) == pytest.approx(alone.score(X, y))
+
 
 def communicators():
     half = WORLD.Split(RANK % 2)
