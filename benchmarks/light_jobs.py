@@ -37,11 +37,15 @@ def read(path):
 
 def command(*arguments):
     from psfit.cli import main
+    from psfit.comm.launch import launcher_size
+    from psfit.comm.mpi import connect
 
     began = time.perf_counter()
     with redirect_stdout(StringIO()) as printed:
         assert main(arguments) == 0
-    return {"seconds": time.perf_counter() - began, "peak": peak(), "printed": printed.getvalue()}
+    seconds, ranks = time.perf_counter() - began, connect("world" if launcher_size() > 1 else None)
+    report = {"seconds": seconds, "peak": max(ranks.collect(peak())), "printed": printed.getvalue()}
+    return None if ranks.rank else report
 
 
 if __name__ == "__main__" and (report := globals()[sys.argv[1]](*sys.argv[2:])):

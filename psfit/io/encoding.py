@@ -203,6 +203,10 @@ class Encoding:
     def numbers(self, table: Table, columns: Indices) -> Floats:
         """`encode` as one array."""
         n, sources = table.shape[0], self.sources[columns]
+        if len(columns) == len(table.numeric) and isinstance(table.numbers, np.ndarray):
+            as_they_are = list(map(self.input_name, sources.tolist())) == list(table.numeric)
+            if as_they_are and self.levels.keys().isdisjoint(sources.tolist()):
+                return table.numbers
         remedy = "Exclude columns, or use more hosts"
         require_room(8 * n * len(columns), f"X, as {n:,} rows of {len(columns):,} numbers,", remedy)
         matrix = np.zeros((n, len(columns)), order="F")
