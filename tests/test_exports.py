@@ -50,12 +50,28 @@ def test_what_savetxt_writes(tmp_path, options):
             "a  town  y\n1  Oslo  2\n3  Oslo  4\n1  New York  2\n",
             "a cell with a space needs quotes",
         ),
+        ("a,town,y\nkg,,\n" + ROWS, "line 2 .* has 'kg'. If that line holds units"),
+        ("a,y\n(1.5),1\n(2),3\n", "without units, brackets"),
         ('[{"a": 1, "y": 2},\n{"a": 3, "y": 4}]', "is JSON"),
     ],
 )
 def test_a_refusal_names_the_cause(written, content, message):
     with pytest.raises(ValueError, match=message):
         shares(written(content), 2)
+
+
+@pytest.mark.parametrize("cell", ["12 Main Street", "1 234 567", "Group 1"])
+@pytest.mark.parametrize("name", ["place", "the place"])
+def test_spaces_do_not_split_a_single_column(written, name, cell):
+    path = written(f"{name}\n{cell}\n{cell}\n")
+    assert list(psfit.read(path)[0]) == list(psfit.read(path, columns=name)[0]) == [name]
+
+
+def test_what_was_assumed_comes_with_a_refusal(written, command):
+    with pytest.raises(ValueError, match=r"is not in the data.*--encoding"):
+        shares(written("вес,цена\n1,2\n".encode("cp1251")), 2, target="цена")
+    path = written("day,y\n" + "".join(f"{day:02}.01.2024,{day}\n" for day in range(1, 31)))
+    assert "looks like dates" in command("fit", path, "--target", "y", "-k", 1, status=2).err
 
 
 def test_a_first_row_that_may_be_data_is_pointed_out(written, caplog):

@@ -61,6 +61,7 @@ def test_the_sheet_is_the_first_with_cells_unless_it_is_named(workbook, caplog):
     assert (
         cells(psfit.read(path, sheet="two")[0]) == cells(psfit.read(path, sheet=2)[0]) == {"z": [2]}
     )
+    assert list(psfit.read(path, target="z")[1]) == [2]
     with pytest.raises(ValueError, match="no sheet named 'three', only 'Sheet', 'one', 'two'"):
         shares(path, 2, sheet="three")
 

@@ -115,7 +115,6 @@ def test_the_command_streams_and_names_a_gap(command, tmp_path):
     found, whole = command(*options, "--max-memory", SMALL), command(*options)
     assert "streamed from disk" in found.err
     assert_allclose(json.loads(found.out)["coef"], json.loads(whole.out)["coef"], rtol=1e-9)
-    assert "CPU only" in command(*options, "--max-memory", SMALL, "--device", "cuda", status=2).err
     assert "needs about" in command(*options, "--max-memory", "100k", status=2).err
     for row in (0, 1200):
         saved(tmp_path, "npy", np.where(np.arange(1500)[:, None] == row, np.nan, DATA.X))

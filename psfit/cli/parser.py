@@ -216,7 +216,9 @@ def _file_options(parser: argparse.ArgumentParser) -> None:
         choices=["csv", "excel", "libsvm", "parquet", "feather", "npy", "npz", "hdf5", "plink"],
     )
     files.add_argument("--covariates", metavar="FILE", help="more features, beside genotypes")
-    files.add_argument("--sheet", metavar="NAME", help="of a workbook (default: the first)")
+    files.add_argument(
+        "--sheet", metavar="NAME", help="of a workbook (default: the first with the target)"
+    )
     files.add_argument(
         "--transpose",
         action="store_true",

@@ -71,7 +71,8 @@ def read(
     transpose : bool, default False
         Whether the file has a row for each variable, with its name in the first column.
     sheet : str or int, optional
-        A workbook's sheet, by name or by position from 0. By default the first that has cells.
+        A workbook's sheet, by name or by position from 0. By default the first that names
+        the target, or else has cells.
     covariates : path-like, optional
         For genotypes, a table of more features, matched to the samples by their ids.
     format : "csv", "excel", "libsvm", "parquet", "feather", "npy", "npz", "hdf5" or "plink"

@@ -39,7 +39,8 @@ _SIGNS = "$€£¥₹₩₽%"
 _AMOUNT = re.compile(
     rf"[-+(]?(?:[{_SIGNS}]\s?)?[-+(]?\d[\d.,{_SPACES}]*[{_SIGNS}]?[-)]?|{_FAILED_FORMULA}"
 )
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d.*)?")
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+_YEAR_FIRST = re.compile(r"\d{4}([-/])\d\d\1\d\d(?:[T ]\d\d:\d\d.*)?")
 _MONTH = r"[^\W\d_]{3,9}\.?"
 _ANY_DATE = re.compile(
     rf"(?:\d{{4}}\D\d\d?\D\d\d?\D?|\d\d?([-/.]) ?\d\d?\1 ?(?:\d\d){{1,2}}"
@@ -63,7 +64,8 @@ def is_number(cell: str) -> bool:
 
 def is_amount(cell: str) -> bool:
     """Whether it is meant as a number, be it in a form that is not read, like $5 or #DIV/0!."""
-    return is_number(cell) or bool(_AMOUNT.fullmatch(cell) and not is_like_date(cell))
+    narrow = cell if cell.isascii() else cell.translate(_FULL_WIDTH)
+    return is_number(cell) or bool(_AMOUNT.fullmatch(narrow) and not is_like_date(cell))
 
 
 def is_like_date(cell: str) -> bool:
@@ -72,11 +74,11 @@ def is_like_date(cell: str) -> bool:
 
 
 def days_of(cell: str) -> float | None:
-    """Those since 1970-01-01 UTC, for an ISO 8601 date. A time without a zone counts as UTC."""
-    if not _ISO_DATE.fullmatch(cell):
+    """Those since 1970-01-01 UTC, for a date like 2024-12-31. A time without a zone is UTC."""
+    if not _YEAR_FIRST.fullmatch(cell):
         return None
     try:
-        moment = datetime.fromisoformat(cell.removesuffix(" UTC"))
+        moment = datetime.fromisoformat(cell.replace("/", "-").removesuffix(" UTC"))
     except ValueError:
         return None
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) / _DAY

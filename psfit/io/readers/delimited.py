@@ -64,6 +64,8 @@ def open_csv(request: Request, kind: str) -> Source:
         )
     if not request.reading.transpose:
         hint += "; if the variables are in rows, give --transpose"
+    # A misjudged encoding, sheet or header may be why a name is not found.
+    hint += "".join(f". Note: {said}" for said in comm.broadcast(request.remarks).values())
     return Delimited(
         request,
         Names([*names, *(name for name in request.partitions if name not in names)]),
@@ -191,6 +193,9 @@ class Delimited(Source):
         if not (found := found or _first(name, tables, lambda x: self.spelling.number(x) is None)):
             return
         cell, place = found
+        first_rows = [
+            f"{p.body.file.unit} {p.body.line} of {p.body.file.path}" for p in self.pieces
+        ]
         remedy = "Correct that cell. If it means a missing value, add it to --na-values"
         if cell == name:
             remedy = "That line repeats the header: delete it"
@@ -198,12 +203,15 @@ class Delimited(Source):
             remedy = "Correct that cell. If the decimal mark was misjudged, give --decimal"
         elif is_like_date(cell):
             remedy = "Correct that cell, which a spreadsheet may have turned into a date"
+        elif place in first_rows and not is_amount(cell):
+            remedy = (
+                "If that line holds units, delete it; if it is the header, below a title, give "
+                "--skip-rows; if the cell means a missing value, add it to --na-values"
+            )
         elif is_amount(cell) and cell[0] not in "#E":
             remedy = (
-                "Save the column as plain numbers like -1234.5, without currency or percent signs"
+                "Save it as a plain number like -1234.5, without units, brackets or other signs"
             )
-        elif any(place.startswith(f"{p.body.file.unit} {p.body.line} ") for p in self.pieces):
-            remedy += "; if that line is the header, below a title, give --skip-rows"
         raise ValueError(
             f"column {name!r} holds numbers, but {place} has {cell!r:.60}. {remedy}; if the column "
             "holds categories, name it in --text"

@@ -109,13 +109,12 @@ def _merit(records: list[Record], mark: str, wanted: Collection[str]) -> tuple[f
     regular = count / max(len(records), 1)
     if mark != " ":
         return names, regular, width
-    if not divided:
+    # Most text has spaces, so they are the last resort: never for one column of words.
+    if not divided or any(" ".join(record.cells) in wanted for record in records[:TITLES]):
         return (-1,)
-    # Most text has spaces, so they are the last resort. Two in a row may enclose an empty cell,
-    # but not in the header.
-    cells = divided[-1].filled
-    numbers = any(map(is_number, cells)) and (width > 2 or len(divided) == len(records))
-    fits = 2 * count > len(records) and (
-        names or (numbers and not set(";\t|") & set("".join(cells)))
-    )
-    return names / 2 if fits else -1, regular, -divided[0].cells[1:-1].count("")
+    first, last = divided[0].cells, divided[-1].filled
+    is_table = len(divided) == len(records) or not any(map(is_number, first))
+    numbers = sum(map(is_number, last)) > 1 and not set(";\t|") & set("".join(last))
+    fits = 2 * count > len(records) and (names or (is_table and numbers))
+    # Two in a row may enclose an empty cell, but not in the header.
+    return names / 2 if fits else -1, regular, -first[1:-1].count("")

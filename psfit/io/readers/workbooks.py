@@ -5,10 +5,12 @@ import re
 import zipfile
 from datetime import time, timedelta
 from io import BytesIO, StringIO
+from itertools import chain
 from typing import Any
 
 from psfit.io.names import some_of
 from psfit.io.readers.files import BREAK, TextFile, named_damage
+from psfit.io.readers.head import TITLES
 from psfit.io.readers.source import Request
 from psfit.io.table import level_name
 
@@ -20,7 +22,7 @@ _FAILED_FORMULAS = {
 
 
 def sheet_of(path: str, request: Request) -> TextFile:
-    """The sheet that is asked for, or else the first that is visible and not empty."""
+    """The sheet that is asked for, or else the first that has a wanted name, or any cell."""
     import python_calamine as calamine
 
     with named_damage(path, calamine.CalamineError):
@@ -35,9 +37,11 @@ def sheet_of(path: str, request: Request) -> TextFile:
             asked = book.sheet_names[asked]
         if asked is not None and asked not in names:
             raise ValueError(f"{path} has no sheet named {asked!r}, only {some_of(names)}")
-        tried = map(book.get_sheet_by_name, names if asked is None else [asked])
-        if not (sheet := next((sheet for sheet in tried if sheet.start), None)):
+        tried = (s for s in map(book.get_sheet_by_name, [asked] if asked else names) if s.start)
+        if not (sheet := next(tried, None)):
             raise ValueError(f"{path} has no rows" + f" in the sheet {asked!r}" * bool(asked))
+        naming = (s for s in chain([sheet], tried) if _has_any(s, request))
+        sheet = next(naming, sheet) if request.wanted else sheet
         rows = sheet.to_python(skip_empty_area=False)
     if asked is None and (others := [name for name in names if name != sheet.name]):
         said = f"read the sheet {sheet.name!r} of {path}; --sheet chooses {some_of(others)}"
@@ -48,6 +52,12 @@ def sheet_of(path: str, request: Request) -> TextFile:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerows([_written(cell, decimal) for cell in row[margin:]] for row in rows)
     return TextFile(path, content=text.getvalue().encode(), unit="row", typed=True)
+
+
+def _has_any(sheet: Any, request: Request) -> bool:
+    """Whether a wanted name is where a header may be."""
+    rows = sheet.to_python(nrows=None if request.reading.transpose else TITLES)
+    return any(_written(cell, ".").strip() in request.wanted for row in rows for cell in row)
 
 
 def _with_failed_formulas(path: str) -> BytesIO:
