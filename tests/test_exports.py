@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import psfit
+from tests import launching
 from tests.reading import cells, predictions, read_on, shares
 
 PLAIN = {"a": [1.5, -20.25, 3], "town": ["New York", "Oslo", "Oslo"], "y": [4, None, 600]}
@@ -70,8 +71,14 @@ def test_spaces_do_not_split_a_single_column(written, name, cell):
 def test_what_was_assumed_comes_with_a_refusal(written, command):
     with pytest.raises(ValueError, match=r"is not in the data.*--encoding"):
         shares(written("вес,цена\n1,2\n".encode("cp1251")), 2, target="цена")
-    path = written("day,y\n" + "".join(f"{day:02}.01.2024,{day}\n" for day in range(1, 31)))
+    path = written("day,y\n" + "".join(f"01.02.{year},1\n" for year in range(1950, 2000)))
     assert "looks like dates" in command("fit", path, "--target", "y", "-k", 1, status=2).err
+
+
+def test_dates_may_name_columns_and_a_range_is_a_level(written):
+    path = written("Sales, 2024\n\nage,2024-01-01,2024-02-01\n65-,1,2\n18-64,3,4\n")
+    expected = {"age": ["65-", "18-64"], "2024-01-01": [1, 3], "2024-02-01": [2, 4]}
+    assert cells(psfit.read(path)[0]) == expected
 
 
 def test_a_first_row_that_may_be_data_is_pointed_out(written, caplog):
@@ -137,6 +144,24 @@ def test_censored_rows_are_not_lost_unsaid(cox):
     assert "no censored row has a value of 'time'" in cox(1, 0, untimed=10, status=2).err
     assert "3 of the rows without a time are censored" in cox("yes", "no", untimed=3).err
     assert "only events are left" in cox(1, None).err
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_an_identifier_is_refused_as_it_is_read(tmp_path, command, kind):
+    frame = pd.DataFrame({"id": [f"p{i % 500}" for i in range(1000)], "y": np.arange(1000) % 7})
+    fit = "fit", tmp_path / "data", "--target", "y", "-k", 1
+    getattr(frame, f"to_{kind}")(tmp_path / "data", index=False)
+    command(*fit)
+    getattr(frame[:500], f"to_{kind}")(tmp_path / "data", index=False)
+    assert "over 250 different values, such as 'p0'" in command(*fit, status=2).err
+
+
+@pytest.mark.mpi
+def test_ranks_count_an_identifier_together(written):
+    path = written("id,y\n" + "".join(f"p{i},{i % 7}\n" for i in range(90)))
+    done = launching.psfit("fit", path, "--target", "y", "-k", 1, ranks=3)
+    assert done.returncode == 2
+    assert done.stderr.count("over 45 different values") == 1
 
 
 def test_a_text_column_may_have_thousands_of_levels(written):

@@ -32,6 +32,11 @@ _TRUTHS = {"false": "0", "true": "1"}
 K = TypeVar("K")
 
 
+def most_levels(n_rows: float) -> int:
+    """A text column with more is refused."""
+    return min(MOST_LEVELS, max(_FEW_LEVELS, int(n_rows) // 2))
+
+
 def identifier_error(name: str, symptom: str) -> ValueError:
     """The refusal of a text column with too many levels."""
     return ValueError(
@@ -107,7 +112,7 @@ class Encoding:
                 name = self.input_name(index)
                 if len(counted) and index not in own:
                     raise ValueError(f"column {name!r} is numeric here, but text on another rank")
-                if len(found) > min(MOST_LEVELS, max(_FEW_LEVELS, n_rows / 2)):
+                if len(found) > most_levels(n_rows):
                     count = f"over {MOST_LEVELS:,}" if len(found) > MOST_LEVELS else len(found)
                     raise identifier_error(name, f"{count} different values in {n_rows:.0f} rows")
         return replace(self, levels=dict(sorted(levels.items())))

@@ -45,26 +45,28 @@ def typed(cells: list[str | None], is_text: bool) -> Any:
     return array
 
 
-def matrix_of(batch: Any, *, by_rows: bool) -> np.ndarray:
+def _matrix_of(batch: Any, *, by_rows: bool) -> np.ndarray:
     """A record batch of floats, with NaN for null."""
     if not (batch.num_rows and batch.num_columns):
         return np.empty((batch.num_rows, batch.num_columns), np.float32)
     return batch.to_tensor(null_to_nan=True, row_major=by_rows).to_numpy()
 
 
-def numbers_of(batch: Any, names: list[str], precision: Any) -> np.ndarray:
+def numbers_of(
+    batch: Any, names: list[str], precision: Any, *, by_rows: bool = False
+) -> np.ndarray:
     """Some columns of any numeric or temporal type, as a matrix of floats."""
     if not names:
         return np.empty((batch.num_rows, 0))
     floats = pa.from_numpy_dtype(precision)
-    columns = [c if c.type == floats else _cast(c, floats) for c in batch.select(names).columns]
-    return matrix_of(pa.RecordBatch.from_arrays(columns, names), by_rows=False)
+    if set((batch := batch.select(names)).schema.types) != {floats}:
+        columns = [c if c.type == floats else _cast(c, floats) for c in batch.columns]
+        batch = pa.RecordBatch.from_arrays(columns, names)
+    return _matrix_of(batch, by_rows=by_rows)
 
 
 def _cast(array: Any, floats: Any) -> Any:
-    array = _without_runs(array)
-    if types.is_dictionary(array.type):
-        array = array.dictionary_decode()
+    array = plain(array)
     if types.is_time(array.type):
         array = array.cast(pa.time64("ns")).view(pa.duration("ns"))
     if types.is_temporal(array.type):
@@ -72,7 +74,10 @@ def _cast(array: Any, floats: Any) -> Any:
     return array.cast(floats, safe=False)
 
 
-def _without_runs(array: Any) -> Any:
+def plain(array: Any) -> Any:
+    """Its values, without a dictionary or runs."""
+    if types.is_dictionary(array.type):
+        return array.dictionary_decode()
     if not types.is_run_end_encoded(array.type):
         return array
     from pyarrow.compute import run_end_decode
@@ -82,7 +87,7 @@ def _without_runs(array: Any) -> Any:
 
 def text_of(array: Any, spelled: Callable[[Any], str | None]) -> Text:
     """An array's cells, each as it is `spelled`. A dictionary may hold nulls and repeats."""
-    coded = array if types.is_dictionary(array.type) else _without_runs(array).dictionary_encode()
-    codes = matrix_of(pa.RecordBatch.from_arrays([coded.indices], [""]), by_rows=False)[:, 0]
+    coded = array if types.is_dictionary(array.type) else plain(array).dictionary_encode()
+    codes = _matrix_of(pa.RecordBatch.from_arrays([coded.indices], [""]), by_rows=False)[:, 0]
     spellings = [None if cell is None else spelled(cell) for cell in coded.dictionary.to_pylist()]
     return Text.spelled(np.nan_to_num(codes, nan=-1).astype(np.intp), spellings, coded.type.ordered)

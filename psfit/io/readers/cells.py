@@ -34,10 +34,11 @@ _PLAIN = {
     for mark, other in _OTHER.items()
 }
 # In any language of Excel, in LibreOffice, and in a column too narrow for its number.
-_FAILED_FORMULA = r"#[^\s#]+[!?]|Err:\d{3}|#{3,}"
+_FAILED_FORMULA = r"#[^\s#a-z]{3,}[!?]|Err:\d{3}|#{3,}"
 _SIGNS = "$€£¥₹₩₽%"
 _AMOUNT = re.compile(
-    rf"[-+(]?(?:[{_SIGNS}]\s?)?[-+(]?\d[\d.,{_SPACES}]*[{_SIGNS}]?[-)]?|{_FAILED_FORMULA}"
+    rf"[-+(]?(?:[{_SIGNS}]\s?)?[-+(]?\d[\d.,{_SPACES}]*[{_SIGNS}]?\)?"
+    rf"|\d[\d.,]*[.,]\d+-|{_FAILED_FORMULA}"
 )
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _YEAR_FIRST = re.compile(r"\d{4}([-/])\d\d\1\d\d(?:[T ]\d\d:\d\d.*)?")

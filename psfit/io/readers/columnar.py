@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from psfit.io.names import Names
-from psfit.io.readers.arrow import kind_of, numbers_of, text_of, typed
+from psfit.io.readers.arrow import kind_of, numbers_of, plain, text_of, typed
 from psfit.io.readers.files import named_damage
 from psfit.io.readers.source import BlockSource, Request, Source
 from psfit.io.readers.splitting import own_ranges
@@ -20,6 +20,8 @@ from psfit.io.table import Places, Table, level_name
 # A column being read holds a page, unpacked and not, and a dictionary: each up to about this.
 _PAGE_BYTES, _PAGES = 1 << 20, 3
 _BUFFER = 1 << 16
+# Rows enough to see whether their cells repeat.
+_SAMPLE = 1 << 17
 _READABLE = "text", "number", "float32", "empty", "dates", "durations"
 
 
@@ -174,6 +176,17 @@ class Columnar(BlockSource):
                     places = Places.within(path, start + 1 + np.arange(batch.num_rows))
                     texts = {n: text_of(batch[n], spelled) for n in names if n in self.text}
                     yield Table(names, numbers_of(batch, numeric, precision), texts, places)
+
+    def varied_text(self) -> list[str]:
+        return [name for name, kind in self.kinds.items() if kind == "text"]
+
+    def written_cells(self, name: str) -> Iterator[Any]:
+        for index, rows in self.ranges:
+            with named_damage(self.request.paths[index]):
+                for _, batch in self._batches(index, rows, Names([name])):
+                    array = plain(batch[name])
+                    array = array.cast(pa.string()) if kind_of(array.type) != "text" else array
+                    yield from (array[i : i + _SAMPLE] for i in range(0, len(array), _SAMPLE))
 
     def _spelled(self, path: str, cell: Any) -> str | None:
         if isinstance(cell, bytes):

@@ -11,7 +11,7 @@ import pyarrow.csv as pv
 
 from psfit.io.names import Names
 from psfit.io.readers import records
-from psfit.io.readers.arrow import matrix_of, text_of
+from psfit.io.readers.arrow import numbers_of, text_of
 from psfit.io.readers.cells import days_of, trimmed
 from psfit.io.readers.dialect import Dialect
 from psfit.io.readers.head import single_spaced
@@ -23,10 +23,11 @@ from psfit.kernels.arrays import Indices
 # After this many columns of a chunk have failed as numbers, all are taken as they are written.
 _FAILURES = 6
 _REMEMBERED_CELLS = 1 << 16
+_MOMENT = pa.timestamp("us")
 
 
 class Splitter:
-    """Gives the `wanted` columns as floats; as bytes if they are `written`, or are no floats."""
+    """Gives the `wanted` columns as floats or dates; as bytes if they are `written`, or fail."""
 
     def __init__(
         self, dialect: Dialect, request: Request, wanted: Collection[str], written: Collection[str]
@@ -34,7 +35,7 @@ class Splitter:
         self._dialect, self._request = dialect, request
         self._keys = {name: str(i) for i, name in enumerate(dialect.names) if name in wanted}
         #: Threads only ever add to it.
-        self._written = {*written, *dialect.wordy}
+        self._written = {*written, *(dialect.wordy - dialect.dated)}
 
     def __call__(self, chunk: Chunk) -> tuple[Any, Indices]:
         """A record batch, or None if every row is blank; and each row's line."""
@@ -57,7 +58,11 @@ class Splitter:
         )
         while True:
             types = {
-                key: pa.binary() if name in self._written or failures >= _FAILURES else pa.float64()
+                key: pa.binary()
+                if name in self._written or failures >= _FAILURES
+                else _MOMENT
+                if name in dialect.dated
+                else pa.float64()
                 for name, key in self._keys.items()
             } or {"0": pa.binary()}
             converting = pv.ConvertOptions(
@@ -130,7 +135,7 @@ class ChunkParser:
     ) -> None:
         self._dialect, self._groups, self._text, self._dated = dialect, groups, text, dated
         wanted, file = {name for names in groups for name in names}, dialect.file
-        self._split = Splitter(dialect, request, wanted, [*text, *dated])
+        self._split = Splitter(dialect, request, wanted, [*text, *(dialect.dated ^ set(dated))])
         self._constants = {
             name: (values.get(file.path) or "").encode()
             for name, values in request.partitions.items()
@@ -152,8 +157,8 @@ class ChunkParser:
 
     def _table(self, batch: Any, names: Names, places: Places) -> Table:
         types = dict(zip(batch.schema.names, batch.schema.types, strict=True))
-        texts = {n: self._text_of(n, batch[n]) for n in names if types[n] != pa.float64()}
-        numbers = matrix_of(batch.select(list(names.without(texts))), by_rows=True)
+        texts = {n: self._text_of(n, batch[n]) for n in names if types[n] == pa.binary()}
+        numbers = numbers_of(batch, list(names.without(texts)), np.float64, by_rows=True)
         found = {n: self._as_numbers(n, text) for n, text in texts.items() if n not in self._text}
         converted = {name: cells for name, cells in found.items() if not isinstance(cells, Text)}
         return Table(names, numbers, texts, places).with_columns(converted)

@@ -1,22 +1,21 @@
 """CSV and TSV files: read in chunks on several threads, with types agreed across ranks."""
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import filterfalse
+from typing import Any
 
 import numpy as np
 
-from psfit.io.encoding import identifier_error
 from psfit.io.joining import Pile, joined
 from psfit.io.names import Names, some_of
 from psfit.io.readers.cells import Spelling, days_of, is_amount, is_like_date, is_number
-from psfit.io.readers.csv_chunks import ChunkParser
+from psfit.io.readers.csv_chunks import ChunkParser, Splitter
 from psfit.io.readers.dialect import Dialect, dialect_of
 from psfit.io.readers.files import TextFile, named_damage
 from psfit.io.readers.head import head_of
 from psfit.io.readers.options import WRITTEN, Reading
+from psfit.io.readers.records import Chunk
 from psfit.io.readers.source import Request, Source
 from psfit.io.readers.splitting import Piece, own_pieces
 from psfit.io.readers.workbooks import sheet_of
@@ -74,6 +73,7 @@ def open_csv(request: Request, kind: str) -> Source:
         about_names=hint,
         pieces=own_pieces(paths, like_the_first, comm),
         spelling=first.spelling,
+        varied=sorted(first.varied),
     )
 
 
@@ -99,9 +99,10 @@ class Delimited(Source):
 
     pieces: list[Piece[Dialect]]
     spelling: Spelling
+    varied: list[str]
     _missing_words: set[tuple[str, str]] = field(default_factory=set)
 
-    def read(self, groups: list[Names], most_levels: float = math.inf) -> list[Table]:
+    def read(self, groups: list[Names]) -> list[Table]:
         comm, counts = self.request.comm, Counter(self.features)
         with comm.agreed():
             for name in (name for names in groups for name in names if counts[name] > 1):
@@ -110,26 +111,24 @@ class Delimited(Source):
                     f"{self.request.paths[0]} has {counts[name]} {things} named {name!r}: rename "
                     "or exclude them"
                 )
-            runs = self._runs(groups, most_levels)
+            runs = self._runs(groups)
         if self._agree_on_text([table for tables in runs for table in tables]):
             runs.clear()
         with comm.agreed():
-            runs = runs or self._runs(groups, most_levels)
+            runs = runs or self._runs(groups)
             tables = [joined(own, n, self.text) for own, n in zip(runs, groups, strict=True)]
         self._note_missing_words()
         return tables
 
-    def _runs(self, groups: list[Names], most_levels: float) -> list[list[Table]]:
+    def _runs(self, groups: list[Names]) -> list[list[Table]]:
         """For each group, this rank's rows in a few long runs."""
         request, piles, width = self.request, list(map(Pile, groups)), 8 * sum(map(len, groups))
         length, parsed, n_rows = sum(piece.length() or 0 for piece in self.pieces), 0, 0
-        subject, words = f"this rank's share of {request.paths[0]}", defaultdict[str, set[str]](set)
+        subject = f"this rank's share of {request.paths[0]}"
         for piece in self.pieces:
             parse = ChunkParser(piece.body, request, groups, self.text, self.in_days)
-            size = max(_CHUNK_BYTES, int(_CHUNK_ROWS * piece.body.bytes_per_row))
-            chunks = piece.chunks(min(size, request.budget.block))
             with named_damage(piece.body.file.path):
-                for chunk, tables in threads.ahead(parse, chunks, request.n_threads):
+                for chunk, tables in threads.ahead(parse, self._chunks(piece), request.n_threads):
                     parsed += len(chunk.data)
                     n_rows += sum(table.shape[0] for table in tables[:1])
                     coming = int(n_rows * max(length / parsed - 1, 0))
@@ -137,19 +136,21 @@ class Delimited(Source):
                     require_room(needed, subject, _TOO_LARGE, request.budget.for_rows)
                     for pile, table in zip(piles, tables, strict=False):
                         pile.add(table, max(coming + coming // 4, n_rows // 4))
-                    if tables and n_rows + coming > most_levels:
-                        self._refuse_identifiers(tables[0], words, most_levels)
             self._missing_words |= parse.missing_words
         return [pile.runs() for pile in piles]
 
-    def _refuse_identifiers(self, table: Table, seen: dict[str, set[str]], most: float) -> None:
-        """Before they fill the memory. Those with fewer levels are left to the fit to refuse."""
-        for name, text in table.texts.items():
-            new = set(text.levels) - seen[name]
-            seen[name].update(new if name in self.text else filterfalse(is_amount, new))
-            if len(seen[name]) > most:
-                symptom = f"over {most:,} different values, such as {text.levels[0]!r:.40}"
-                raise identifier_error(name, symptom)
+    def _chunks(self, piece: Piece[Dialect]) -> Iterator[Chunk]:
+        size = max(_CHUNK_BYTES, int(_CHUNK_ROWS * piece.body.bytes_per_row))
+        return piece.chunks(min(size, self.request.budget.block))
+
+    def varied_text(self) -> list[str]:
+        return self.varied
+
+    def written_cells(self, name: str) -> Iterator[Any]:
+        for piece in self.pieces:
+            split = Splitter(piece.body, self.request, [name], [name])
+            with named_damage(piece.body.file.path):
+                yield from (batch[name] for batch, _ in map(split, self._chunks(piece)) if batch)
 
     def _agree_on_text(self, runs: list[Table]) -> bool:
         """Settle `text` and `in_days`. True if a run took such a column for something else."""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from psfit.io.readers.cells import Spelling, days_of, evidence, is_number
+from psfit.io.readers.cells import Spelling, days_of, evidence, is_amount, is_number
 from psfit.io.readers.head import Head
 from psfit.io.readers.header import header_of
 from psfit.io.readers.options import Reading
@@ -26,6 +26,8 @@ class Dialect(Body):
     #: The columns in which the first rows have a word, and those in which all words are dates.
     wordy: frozenset[str]
     dated: frozenset[str] = frozenset()
+    #: The others in which most of the first rows have a word of their own, or that must be text.
+    varied: frozenset[str] = frozenset()
 
     @classmethod
     def below(cls, head: Head, n_lines: int, **fields: Any) -> "Dialect":
@@ -67,7 +69,18 @@ def dialect_of(
     spelling = Spelling.of(decimal or unsure, bool(decimal), reading.na_values, reading.default_na)
     wordy = frozenset(n for n, cells in columns.items() if None in map(spelling.number, set(cells)))
     dated = frozenset(name for name in wordy if None not in map(days_of, columns[name]))
-    return Dialect.below(head, stop, names=names, spelling=spelling, wordy=wordy, dated=dated)
+    varied = frozenset(
+        n for n in wordy - dated if 2 * sum(not is_amount(x) for x in set(columns[n])) > len(rows)
+    )
+    return Dialect.below(
+        head,
+        stop,
+        names=names,
+        spelling=spelling,
+        wordy=wordy,
+        dated=dated,
+        varied=varied.union(set(names).intersection(request.text)),
+    )
 
 
 def _decimal_mark(

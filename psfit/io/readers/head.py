@@ -115,6 +115,7 @@ def _merit(records: list[Record], mark: str, wanted: Collection[str]) -> tuple[f
     first, last = divided[0].cells, divided[-1].filled
     is_table = len(divided) == len(records) or not any(map(is_number, first))
     numbers = sum(map(is_number, last)) > 1 and not set(";\t|") & set("".join(last))
+    is_table &= not all(is_number(" ".join(r.cells)) for r in divided[1:])  # such as 1 234 567
     fits = 2 * count > len(records) and (names or (is_table and numbers))
     # Two in a row may enclose an empty cell, but not in the header.
     return names / 2 if fits else -1, regular, -first[1:-1].count("")

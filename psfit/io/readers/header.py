@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from psfit.io.readers.cells import days_of, is_amount, is_number
+from psfit.io.readers.cells import is_amount, is_like_date, is_number
 from psfit.io.readers.head import JUDGED, TITLES, Head, Record
 from psfit.io.readers.options import Reading
 from psfit.io.readers.source import Request
@@ -13,12 +13,8 @@ _REMEDY = "--no-header names the columns x0, x1, ...; --skip-rows N makes line N
 _RULE = re.compile(r":?[-=+]{3,}:?")
 
 
-def _is_value(cell: str) -> bool:
-    return is_number(cell) or days_of(cell) is not None
-
-
 class _Rows:
-    """The first records, judged by what they have in the columns where later ones have values."""
+    """The first records, judged by what they have in the columns where later ones have numbers."""
 
     def __init__(self, head: Head, missing: Collection[str]) -> None:
         self.width, self.missing = head.width, missing
@@ -26,25 +22,28 @@ class _Rows:
         columns = (
             [x for x in xs if x not in missing] for xs in zip(*self.full[1:][-12:], strict=True)
         )
-        self.numeric = [i for i, xs in enumerate(columns) if 2 * sum(map(_is_value, xs)) > len(xs)]
+        self.numeric = [i for i, xs in enumerate(columns) if 2 * sum(map(is_number, xs)) > len(xs)]
 
     def _cells(self, record: Record) -> list[str]:
         columns = self.numeric if len(record.cells) == self.width else ()
         return [record.cells[i] for i in columns if record.cells[i] not in self.missing]
 
     def n_words(self, record: Record) -> int:
-        """In those columns; 0 if there is a value among them."""
+        """In those columns; 0 if there is a number among them."""
         cells = self._cells(record)
-        return 0 if any(is_amount(x) or _is_value(x) for x in cells) else len(cells)
+        return 0 if any(map(is_amount, cells)) else len(cells)
 
-    def has_only_values(self, record: Record) -> bool:
-        return len(record.cells) == self.width and all(map(_is_value, self._cells(record)))
+    def has_only_numbers(self, record: Record) -> bool:
+        return len(record.cells) == self.width and all(map(is_number, self._cells(record)))
 
     def words_recur(self, record: Record) -> bool:
         """Whether other rows have each of its words in the same column."""
         others = [cells for cells in self.full if cells != record.cells]
         return all(
-            cell in self.missing or _is_value(cell) or any(cells[i] == cell for cells in others)
+            cell in self.missing
+            or is_number(cell)
+            or is_like_date(cell)
+            or any(cells[i] == cell for cells in others)
             for i, cell in enumerate(record.cells)
         )
 
@@ -96,7 +95,7 @@ def _place(head: Head, rows: _Rows, wanted: Collection[str]) -> int:
         unnamed_index = not record.cells[0] and len(filled) == used - 1
         if 2 * len(filled) <= used and not unnamed_index:  # a title, padded or not
             continue
-        if len(record.cells) == head.width and any(map(_is_value, filled)):
+        if len(record.cells) == head.width and any(map(is_number, filled)):
             numeric = place
             break
         worded.append(place)
@@ -106,7 +105,7 @@ def _place(head: Head, rows: _Rows, wanted: Collection[str]) -> int:
         place
         for place in [*worded, numeric, *lower]
         if any(cell in wanted and not is_number(cell) for cell in records[place].cells)
-        and not (place == numeric and worded and rows.has_only_values(records[place]))
+        and not (place == numeric and worded and rows.has_only_numbers(records[place]))
     ]
     full = [place for place in worded if len(records[place].cells) == head.width]
     return [*naming, *full, *worded, numeric][0]
@@ -119,10 +118,10 @@ def _doubt(head: Head, header: Record, rows: _Rows, request: Request) -> None:
         return
     if all(map(is_number, filled)):
         raise ValueError(f"{place} holds numbers where the header should be. {_REMEDY}")
-    if rows.has_only_values(header):
+    if rows.has_only_numbers(header):
         if rows.words_recur(header) and len(rows.full) > 1:
             raise ValueError(f"{place} holds data where the header should be. {_REMEDY}")
-        if any(map(_is_value, filled)):
+        if any(map(is_number, filled)):
             said = (
                 f"took {place} as the header, though it has numbers; --no-header keeps it as a row"
             )

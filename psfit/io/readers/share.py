@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from psfit.comm.base import Communicator
-from psfit.io.encoding import MOST_LEVELS, Origin
+from psfit.io.encoding import Origin
 from psfit.io.gaps import Gaps, dropped_notes, imputed_notes
 from psfit.io.joining import compacted
 from psfit.io.missing import MISSING_REMEDY, Fills, complete_rows, filled
@@ -18,6 +18,7 @@ from psfit.io.readers.arrays import open_arrays
 from psfit.io.readers.budget import Budget
 from psfit.io.readers.delimited import open_csv
 from psfit.io.readers.formats import format_of
+from psfit.io.readers.identifiers import refuse_identifiers
 from psfit.io.readers.libsvm import open_libsvm
 from psfit.io.readers.options import WRITTEN, Reading
 from psfit.io.readers.paths import Paths, files_in, partitions_of
@@ -129,6 +130,8 @@ def read_share(source: Source, *, roles: Collection[str] = ()) -> Share:
         for name in [*aside, *request.exclude, *request.text]:
             _require(source, name, "target" if name == target else "column")
         features = listed_features(source).without([*aside, *request.exclude])
+    if request.fits:
+        refuse_identifiers(source, features)
     X, others, notes = _held_or_left(source, features, aside)
     notes[:0] = source.all_notes([features, aside])
     policy, gaps = request.reading.missing, Gaps()
@@ -204,7 +207,7 @@ def _held_or_left(
             left = OnDisk(source, features, held, np.ones(source.n_rows, dtype=bool))
             note = f"X is streamed from disk: {readable(size)} for a rank is too much to hold"
             return left, others, [] if packed else [note]
-    X, others = source.read([features, aside], MOST_LEVELS if source.request.fits else np.inf)
+    X, others = source.read([features, aside])
     return X, others, []
 
 

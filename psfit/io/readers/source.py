@@ -1,6 +1,5 @@
 """What every format offers."""
 
-import math
 import os
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -115,11 +114,16 @@ class Source:
         """Every column that can be asked for."""
         return Names([*self.extras, *self.features]) if self.extras else self.features
 
-    def read(self, groups: list[Names], most_levels: float = math.inf) -> list[Table]:
-        """A table of each group of columns. Collective.
+    def read(self, groups: list[Names]) -> list[Table]:
+        """A table of each group of columns. Collective."""
+        raise NotImplementedError
 
-        A text column of the first group with over `most_levels` may be refused at once.
-        """
+    def varied_text(self) -> list[str]:
+        """The text columns that may be identifiers, if `written_cells` is offered."""
+        return []
+
+    def written_cells(self, name: str) -> Iterator[Any]:
+        """This rank's cells of such a column, as Arrow's arrays of strings or bytes."""
         raise NotImplementedError
 
 
@@ -163,7 +167,7 @@ class BlockSource(Source):
             first = last
         return Table(names, numbers, texts, joined_places([block.places for block in blocks]))
 
-    def read(self, groups: list[Names], most_levels: float = math.inf) -> list[Table]:
+    def read(self, groups: list[Names]) -> list[Table]:
         with self.request.comm.agreed():
             return [self.table(names) for names in groups]
 
@@ -175,7 +179,7 @@ class Loaded(Source):
     matrix: Table
     others: Table
 
-    def read(self, groups: list[Names], most_levels: float = math.inf) -> list[Table]:
+    def read(self, groups: list[Names]) -> list[Table]:
         with self.request.comm.agreed():
             return [self._table(names) for names in groups]
 
