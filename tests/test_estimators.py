@@ -29,6 +29,7 @@ from tests.truth import estimator, problem
     [
         SparseRegressor(),
         SparseRegressor(solver="bicadmm", effort="low"),
+        SparseRegressor(missing="impute", effort="low"),
         SparseClassifier(effort="low"),
         SparseClassifier(solver="bicadmm", effort="low", loss="squared_hinge", l2=0.01),
         SparseRegressorCV(ks=3, l2s=[0.01], cv=3, effort="low"),

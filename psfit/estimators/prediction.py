@@ -158,10 +158,10 @@ def _table(model: Model, frame: pd.DataFrame, sources: Indices, own: Names) -> T
     if frame.shape[1] > len(own):
         twice = frame.columns[frame.columns.map(str).duplicated()][0]
         raise ValueError(f"X has several columns of the same name, {twice!r}")
-    if (matrix := plain_matrix(frame)) is not None and not model.encoding.levels:
+    if not model.encoding.levels and (matrix := plain_matrix(frame)) is not None:
         return Table(own, matrix, {}, Places(np.arange(len(frame))))
     numeric = {own[i] for i, j in enumerate(sources.tolist()) if j not in model.encoding.levels}
-    table, units = table_of(frame.set_axis(list(own), axis=1), numeric=numeric)
+    table, units = table_of(frame, own, numeric)
     _require_days(model, units)
     return table
 

@@ -78,6 +78,10 @@ class Origin:
     #: By a variant's name, the allele that was counted and the other one.
     alleles: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier release lacks the later fields."""
+        vars(self).update(vars(Origin()) | state)
+
 
 @dataclass(frozen=True, eq=False)
 class Encoding:

@@ -49,17 +49,20 @@ def plain_matrix(frame: pd.DataFrame) -> np.ndarray | None:
     return None
 
 
-def table_of(frame: pd.DataFrame, *, numeric: Collection[str] = ()) -> tuple[Table, dict[str, str]]:
-    """The frame's columns, and by name the units of those that held dates or durations.
+def table_of(
+    frame: pd.DataFrame, names: Names | None = None, numeric: Collection[str] = ()
+) -> tuple[Table, dict[str, str]]:
+    """The frame's columns, perhaps under other `names`; and the units of any dates or durations.
 
     Strings and categoricals are text, except in `numeric` columns where they spell numbers.
     """
     columns, units = dict[str, Column](), dict[str, str]()
-    for label, series in frame.items():
-        if (name := str(label)) in columns:
+    for position, (label, series) in enumerate(frame.items()):
+        if (name := str(label) if names is None else names[position]) in columns:
             raise ValueError(f"X has several columns of the same name, {name!r}")
-        series = _without_arrow(series)
-        if (times := _times(series)) is not None:
+        if isinstance(series.dtype, np.dtype) and series.dtype.kind in "fiub":
+            columns[name] = series.to_numpy()  # the table widens it
+        elif (times := _times(series := _without_arrow(series))) is not None:
             columns[name], units[name] = in_days(times), unit_of(times)
         else:
             columns[name] = _column(name, _spelled_numbers(series) if name in numeric else series)

@@ -24,6 +24,8 @@ _ROWS_FOR_COUNTING, _ROWS_FOR_TOTALS = 20, 10
 # Random whole numbers would have repeated this often where an identifier has not.
 _EXPECTED_REPEATS = 20
 _YEARS = 1800, 2200
+# At each end of a table, so many columns are judged by name too. More would slow a wide one down.
+_NAMED_COLUMNS = 100
 _NAME_OF_IDENTIFIER = re.compile(
     r"[a-z]I[dD]$|(?i:(^|[\W_])(id|uu?id)([\W_]|$)|[\W_](key|no|nr)\.?$"
     r"|^(|index|row|row.?(names?|num(ber)?|id)|unnamed.*)$)"
@@ -175,7 +177,7 @@ def _identifiers(table: Table, start: int, n_rows: int, comm: Communicator) -> l
         close = high - low < widest and not _YEARS[0] <= low <= high <= _YEARS[1]
         # The row numbers of tables that were joined start again.
         counts = np.mean(values[1::2] - values[:-1:2] == 1) > 0.9
-        if (values % 1 == 0).all() and (distinct or counts):
+        if _is_whole(values).all() and (distinct or counts):
             found.append((slot, distinct and close))
     if not found:
         return []
@@ -187,15 +189,22 @@ def _identifiers(table: Table, start: int, n_rows: int, comm: Communicator) -> l
 
 def _without_early_repeats(table: Table, rows: Indices, widest: float) -> Indices:
     """The columns that may be identifiers, judged by the first few of these rows."""
-    slots = np.flatnonzero(table.numbers[rows[0]].astype(np.float64) % 1 == 0)
+    numbers, width = table.numbers, table.numbers.shape[1]
+    slots, named = np.flatnonzero(_is_whole(numbers[rows[0]])), np.zeros(width, dtype=bool)
+    if not len(slots):
+        return slots
+    for slot in slots[(slots < _NAMED_COLUMNS) | (slots >= width - _NAMED_COLUMNS)].tolist():
+        named[slot] = bool(_NAME_OF_IDENTIFIER.search(table.numeric[slot]))
     for count in (4, 16):
-        if not len(slots):
-            return slots
-        block = np.sort(table.numbers[rows[:count, None], slots].astype(np.float64), axis=0)
-        passed = (block % 1 == 0).all(axis=0) & (block[1:] != block[:-1]).all(axis=0)
-        slots, close = slots[passed], (block[-1] - block[0] < widest)[passed]
-    named = [bool(_NAME_OF_IDENTIFIER.search(table.numeric[slot])) for slot in slots.tolist()]
-    return slots[close | np.array(named, dtype=bool)]
+        block = numbers[rows[:count, None], slots].astype(np.float64)
+        passed = _is_whole(block).all(axis=0) & (named[slots] | (np.ptp(block, axis=0) < widest))
+        block = np.sort(block[:, passed], axis=0)
+        slots = slots[passed][(block[1:] != block[:-1]).all(axis=0)]
+    return slots
+
+
+def _is_whole(values: Any) -> Mask:
+    return np.rint(values) == values
 
 
 def _total(table: Table, y: Floats, n_rows: int, comm: Communicator, had_gaps: bool) -> str | None:
