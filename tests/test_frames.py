@@ -151,6 +151,13 @@ def test_survival_times_may_be_durations(form):
         model.fit(X, form(timed.assign(time=timed["time"].mask(X.index == 7))))
 
 
+def test_dates_where_the_fit_had_numbers_or_durations_are_pointed_out():
+    for fitted in (DAYS, TIMES["seconds"](DAYS)):
+        model = SparseRegressor(1).fit(fitted.to_frame(), Y)
+        with pytest.warns(UserWarning, match="'area' is counted in days since 1970"):
+            model.predict(TIMES["dates"](DAYS).to_frame())
+
+
 def test_all_ranks_know_the_units():
     frame = X.assign(area=pd.to_timedelta(DAYS, unit="D").astype(object))
     assert all("area in days" in str(m.summary()) for m in on_agents(SparseRegressor(3), frame, Y))

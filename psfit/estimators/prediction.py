@@ -43,17 +43,18 @@ def scores_of(
     elif (frame := frame_of(X, own if encoding.names and model.in_days else None)) is not None:
         frame = frame if model.in_days else in_ticks(frame)
         frame, messages = _columns_used(estimator, encoding, frame, used, own)
-        table = _table(model, frame, sources, own)
+        table, units = _table(encoding, frame, sources, own)
+        messages += _other_units(model, units)
     elif encoding.levels:
         raise ValueError("X must be a data frame, since the model was fitted on text columns")
     elif is_on_gpu(X) and not (drops or fills):
         return _product(X, coef, used), []
     else:
-        X = _matrix(estimator, model, on_host(X))
+        X, messages = _matrix(estimator, model, on_host(X))
         validate_data(estimator, X, reset=False, skip_check_array=True)
         if not (drops or fills):
             assert_all_finite(X, input_name="X", estimator_name=type(estimator).__name__)
-            return _product(X, coef, used), []
+            return _product(X, coef, used), messages
         X = X[:, used].tocsr() if is_sparse(X) else X[:, used]
         table = Table(own, X, {}, Places(np.arange(X.shape[0])))
 
@@ -80,7 +81,7 @@ def scores_on_grid(
 ) -> Floats:
     """The scores of a node's rows, given this rank's block of them. Call it inside `agreed`."""
     frame, fitted = None if is_on_gpu(X) else frame_of(X), model.encoding
-    X = _matrix(estimator, model, X if frame is None else frame, on_grid=True)
+    X = _matrix(estimator, model, X if frame is None else frame, on_grid=True)[0]
     own = None if frame is None else list(map(str, frame.columns))
     shared = {name: on_host(values) for name, values in by_row.items()}
     width, names = joined_columns(X, own, shared, node)
@@ -110,10 +111,11 @@ def _product(X: Any, coef: Floats, used: Indices) -> Floats:
     return np.concatenate([block @ coef[used] for block in blocks])
 
 
-def _matrix(estimator: BaseEstimator, model: Model, X: Any, *, on_grid: bool = False) -> Any:
+def _matrix(
+    estimator: BaseEstimator, model: Model, X: Any, *, on_grid: bool = False
+) -> tuple[Any, list[str]]:
     X, units = features_of(estimator, X if model.in_days else in_ticks(X), on_grid=on_grid)
-    _require_days(model, units)
-    return X
+    return X, _other_units(model, units)
 
 
 def _columns_used(
@@ -153,22 +155,30 @@ def _goes_by_name(encoding: Encoding, labels: list[Any], offered: Names, own: Na
     return len(labels) != encoding.n_inputs or set(labels) != set(encoding.names)
 
 
-def _table(model: Model, frame: pd.DataFrame, sources: Indices, own: Names) -> Table:
-    """A frame of the raw columns `sources`, under their `own` names."""
+def _table(
+    encoding: Encoding, frame: pd.DataFrame, sources: Indices, own: Names
+) -> tuple[Table, dict[str, str]]:
+    """`table_of` a frame of the raw columns `sources`, under their `own` names."""
     if frame.shape[1] > len(own):
         twice = frame.columns[frame.columns.map(str).duplicated()][0]
         raise ValueError(f"X has several columns of the same name, {twice!r}")
-    if not model.encoding.levels and (matrix := plain_matrix(frame)) is not None:
-        return Table(own, matrix, {}, Places(np.arange(len(frame))))
-    numeric = {own[i] for i, j in enumerate(sources.tolist()) if j not in model.encoding.levels}
-    table, units = table_of(frame, own, numeric)
-    _require_days(model, units)
-    return table
+    if not encoding.levels and (matrix := plain_matrix(frame)) is not None:
+        return Table(own, matrix, {}, Places(np.arange(len(frame)))), {}
+    numeric = {own[i] for i, j in enumerate(sources.tolist()) if j not in encoding.levels}
+    return table_of(frame, own, numeric)
 
 
-def _require_days(model: Model, units: dict[str, str]) -> None:
+def _other_units(model: Model, units: dict[str, str]) -> list[str]:
+    """Warnings of the dates and durations that were something else in the fit."""
     if units and not model.in_days:
         raise ValueError(
             f"{next(iter(units))!r} holds dates or durations, but the model is from a release that "
             "did not count them in days. Give the numbers that it was fitted on, or fit it again"
         )
+    fitted = model.encoding.origin.units
+    return [
+        f"{name!r} is counted in {unit}, but held other values in the fit. If their unit was "
+        "another, convert it to that"
+        for name, unit in units.items()
+        if unit not in (fitted.values() if name == "X" else (fitted.get(name), fitted.get("X")))
+    ]

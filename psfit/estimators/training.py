@@ -36,6 +36,7 @@ from psfit.solvers.meter import Meter
 from psfit.solvers.result import Result, Step
 
 _WITHOUT_FEATURES = ("null_theta", "null_objective", "null_gradient")
+_REMEDY = ". missing='drop' leaves such rows out, and missing='impute' fills them in"
 
 
 @dataclass(frozen=True, eq=False)
@@ -267,7 +268,7 @@ class Training:
                 X = X.encoded(encoding, waited)
             elif isinstance(X, Table):
                 if texts:  # in numbers alone, the first pass finds any gap
-                    X.require_complete()
+                    X.require_complete("X", _REMEDY)
                 X = encoding.encode(X)
             elif not len(counted):
                 X = encoding.encode(
