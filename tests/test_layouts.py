@@ -70,6 +70,8 @@ def test_a_failed_formula_or_a_damaged_workbook_is_refused(workbook):
     path = workbook(one=[["x", "y"], [1, 2], ["#DIV/0!", 3], [4, 5]])
     with pytest.raises(ValueError, match=r"'x' holds numbers, but row 3 of .* has '#DIV/0!'"):
         shares(path, 2)
+    with pytest.raises(ValueError, match="formula has no value yet"):
+        shares(workbook(one=[["x", "y"], ["=B2*2", 2]]), 2)
     path.write_bytes(path.read_bytes()[:-300])
     with pytest.raises(ValueError, match=r"book.xlsx is damaged"):
         shares(path, 2)

@@ -18,7 +18,7 @@ from psfit.io.readers.options import WRITTEN, Reading
 from psfit.io.readers.records import Chunk
 from psfit.io.readers.source import Request, Source
 from psfit.io.readers.splitting import Piece, own_pieces
-from psfit.io.readers.workbooks import sheet_of
+from psfit.io.readers.workbooks import UNCALCULATED, sheet_of
 from psfit.io.table import Table, is_missing
 from psfit.kernels import threads
 from psfit.kernels.arrays import Floats
@@ -200,6 +200,10 @@ class Delimited(Source):
         remedy = "Correct that cell. If it means a missing value, add it to --na-values"
         if cell == name:
             remedy = "That line repeats the header: delete it"
+        elif cell == UNCALCULATED:
+            remedy = (
+                "That formula has no value yet: open the workbook in a spreadsheet, and save it"
+            )
         elif is_number(cell):
             remedy = "Correct that cell. If the decimal mark was misjudged, give --decimal"
         elif is_like_date(cell):

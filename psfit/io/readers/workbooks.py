@@ -14,10 +14,15 @@ from psfit.io.readers.head import TITLES
 from psfit.io.readers.source import Request
 from psfit.io.table import level_name
 
-# calamine gives a failed formula as an empty cell. Marked as text, it keeps its #DIV/0!.
+#: Stands for a formula that a program wrote, and that no spreadsheet has calculated since.
+UNCALCULATED = "#UNCALCULATED!"
+# calamine gives those, and failed formulas, as empty cells, which would pass for missing values.
 _FAILED_FORMULAS = {
     rb"""(<(?:\w+:)?c [^>]*?\bt=["'])e(?=["'])""": rb"\1str",
     rb'office:string-value="" (?=calcext:value-type="error")': b"",
+    rb'(<c r="\w+")(?: s="\d+")?><f>[^<]*</f>(?:<v ?/>|<v></v>)?</c>': (
+        rb'\1 t="str"><v>%b</v></c>' % UNCALCULATED.encode()
+    ),
 }
 
 
@@ -70,8 +75,10 @@ def _with_failed_formulas(path: str) -> BytesIO:
             raise ValueError(f"{path} is a document, and no workbook: save its table as CSV")
         for name in dict.fromkeys(old.namelist()):
             content = old.read(name)
-            for pattern, marked in _FAILED_FORMULAS.items() if name.endswith(".xml") else ():
-                content = re.sub(pattern, marked, content) if b">#" in content else content
+            for pattern, marked in (
+                _FAILED_FORMULAS.items() if b">#" in content or b"<f>" in content else ()
+            ):
+                content = re.sub(pattern, marked, content)
             new.writestr(name, content)
     copy.seek(0)
     return copy
