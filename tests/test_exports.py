@@ -34,6 +34,18 @@ def test_aligned_columns_titles_and_units(written, content):
         assert cells(read_on(n_ranks, written(content), columns=list(PLAIN))[0]) == PLAIN
 
 
+def test_a_cell_that_equals_the_targets_name_is_no_header(written):
+    path = written("native,english\nfrench,yes\ngerman,no\nenglish,yes\nfrench,no\n")
+    X, y = psfit.read(path, target="english")
+    assert (list(X), list(y)) == (["native"], ["yes", "no", "yes", "no"])
+
+
+@pytest.mark.parametrize("first", ["n.d.,n.d.,yes\n", "n.d.,n.d.,\n" * 2, "g,g,\nlow,low,\n"])
+def test_rows_of_data_are_not_skipped_as_units(written, first):
+    with pytest.raises(ValueError, match="--na-values"):
+        psfit.read(written("a,b,y\n" + first + "1,2,yes\n3,4,no\n" * 5), target="y")
+
+
 @pytest.mark.parametrize("options", [{}, {"delimiter": "\t"}, {"fmt": "%9.3f"}, {"comments": "% "}])
 def test_what_savetxt_writes(tmp_path, options):
     header = options.get("delimiter", " ").join("abc")

@@ -158,6 +158,40 @@ def test_dates_where_the_fit_had_numbers_or_durations_are_pointed_out():
             model.predict(TIMES["dates"](DAYS).to_frame())
 
 
+@pytest.mark.parametrize("fitted_on_text", [False, True])
+def test_dates_may_be_text_in_the_fit_or_in_new_rows(tmp_path, fitted_on_text):
+    text = pd.DataFrame({"day": ["2020-01-01", "2020-01-03", "2020-02-01"] * 3})
+    text.to_csv(tmp_path / "days.csv", index=False)
+    days, y = psfit.read(tmp_path / "days.csv")[0], [0.0, 2.0, 31.0] * 3
+    model = SparseRegressor(1).fit(text if fitted_on_text else days, y)
+    for X in (text, days, text.apply(pd.to_datetime)):
+        assert_allclose(model.predict(X), y, atol=1e-6)
+
+
+@pytest.mark.parametrize("cell", [20200714, "20200714", 1.6e18, "14/07/2020"])
+def test_a_date_in_another_form_is_refused_by_predict(cell):
+    X = pd.DataFrame({"day": pd.date_range("2020", periods=4)})
+    with pytest.raises(ValueError, match="'day' held dates in the fit"):
+        SparseRegressor(1).fit(X, [1.0, 2, 3, 5]).predict(pd.DataFrame({"day": [cell]}))
+
+
+def test_a_time_of_day_is_days():
+    X = pl.DataFrame({"at": [dt.time(6), dt.time(12), dt.time(18)]})
+    assert_allclose(SparseRegressor(1).fit(X, [1.0, 2, 3]).coef_, [4])
+
+
+@pytest.mark.parametrize("dtype", [float, np.int16])
+def test_masked_entries_are_missing(dtype):
+    x = np.ma.masked_equal(np.array([1, 2, -999, 4], dtype), -999)
+    plain = np.array([2.0, 4, 50, 8])
+    assert_allclose(SparseRegressor(1, missing="drop").fit(x[:, None], plain).coef_, [2])
+    assert_allclose(SparseRegressor(1, missing="drop").fit(plain[:, None], x).coef_, [0.5])
+    classifier = psfit.SparseClassifier(1, missing="drop").fit(plain[:, None], x)
+    assert_array_equal(classifier.classes_, [1, 2, 4])
+    with pytest.raises(ValueError, match="NaN"):
+        SparseRegressor(1).fit(x[:, None], plain)
+
+
 def test_all_ranks_know_the_units():
     frame = X.assign(area=pd.to_timedelta(DAYS, unit="D").astype(object))
     assert all("area in days" in str(m.summary()) for m in on_agents(SparseRegressor(3), frame, Y))

@@ -117,6 +117,19 @@ def test_phenotypes_are_matched_by_id(bed, columns, options, name):
     assert_allclose(y, Y[2:])
 
 
+@pytest.mark.parametrize("name", ["pheno.txt", "pheno.txt.gz"])
+def test_phenotypes_without_a_header_that_begin_with_a_stranger(bed, name):
+    family = open_bed(bed).fid[0]
+    table = pd.DataFrame({"FID": family, "IID": ["stranger", *IDS], "bmi": [1.5, -999, *Y[1:]]})
+    table.to_csv(path := bed.with_name(name), sep=" ", index=False, header=False)
+    assert_allclose(psfit.read(bed, target=str(path), na_values=-999)[1], Y[1:])
+
+
+def test_bed_readers_missing_calls_are_pointed_out(bed):
+    with pytest.warns(UserWarning, match="genotypes with -127"):
+        psfit.SparseRegressor(2).fit(open_bed(bed).read(dtype="int8"), Y)
+
+
 @pytest.mark.parametrize("n_centres", [3, 12])
 def test_covariates(bed, command, n_centres):
     rng = np.random.default_rng(1)

@@ -97,6 +97,18 @@ def test_variables_in_rows(tmp_path, name):
         assert cells(X.assign(y=y)) == cells(FRAME)
 
 
+@pytest.mark.parametrize("corner", ["gene,", ",", ""])
+def test_a_column_that_is_no_sample_can_be_excluded(written, corner):
+    path = written(corner + "length,s1,s2\nTP53,900,1,2\nMYC,700,3,4\ny,0,5,6\n")
+    X, y = read_on(2, path, target="y", transpose=True, exclude=["length", "MYC"])
+    assert (cells(X), list(y)) == ({"TP53": [1, 2]}, [5, 6])
+
+
+def test_a_variable_that_is_taken_for_the_samples_names_is_pointed_out(written, caplog):
+    psfit.read(written("sex,m,f,m\nTP53,4,5,6\ny,7,8,9\n"), target="y", transpose=True)
+    assert "--no-header" in caplog.text
+
+
 def test_text_gaps_and_faults_among_variables_in_rows(written):
     path = written('class,ALL,AML,ALL\nTP53,1,NA,3\nsite,"a,b",c,\n')
     X, y = read_on(2, path, target="class", transpose=True)

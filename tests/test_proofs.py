@@ -3,6 +3,7 @@
 import json
 import pickle
 import signal
+import warnings
 from itertools import combinations
 
 import numpy as np
@@ -101,7 +102,9 @@ def test_a_fit_on_all_columns_is_no_proof_if_a_near_copy_hides_the_signal(settin
     start, duration = 1.7e9 + rng.uniform(0, 3e7, 200), rng.uniform(0, longest, 200)
     y, end, other = rng.poisson(1 + 60 * duration / longest), start + duration, rng.normal(size=200)
     model = SparseRegressor(3, **settings)
-    hidden = model.fit(np.c_[-start, end, other], y).result_
+    # Whether such a refit converges is up to the processor's rounding.
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        hidden = model.fit(np.c_[-start, end, other], y).result_
     plain = model.fit(np.c_[end - start, other], y).result_
     assert (hidden.lower_bound or 0.0) <= plain.objective
     assert hidden.status != "optimal" or hidden.objective <= plain.objective

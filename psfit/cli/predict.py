@@ -12,6 +12,7 @@ from psfit.cli.reading import reading_of
 from psfit.cli.terminal import note, spreadsheet_safe
 from psfit.comm.base import Communicator
 from psfit.comm.launch import launcher_rank
+from psfit.io import new_rows
 from psfit.io.atomic import require_writable, write_text
 from psfit.io.missing import complete_rows, filled
 from psfit.io.model_file import Model, read_model
@@ -81,7 +82,7 @@ def _scores(model: Model, files: list[str], args: Namespace) -> tuple[Floats, Ma
     complete = complete_rows(table) | (args.missing != "drop")
     table = table[complete]
     remedy = ". --missing drop leaves such a row's prediction empty"
-    matrix, messages = encoding.encode_new(table, model.chosen, remedy)
+    matrix, messages = new_rows.encoded(encoding, table, model.chosen, remedy)
     if n_empty := int((~complete).sum()):
         note(f"left {n_empty:,} of {len(complete):,} predictions empty, for a missing value")
     for message in messages:

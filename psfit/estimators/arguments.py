@@ -14,8 +14,8 @@ from psfit.estimators.incomplete import completed
 from psfit.estimators.settings import Settings, as_list
 from psfit.estimators.targets import Data, require_labels
 from psfit.io.encoding import Origin
-from psfit.io.frames import array_in_days, as_pandas, frame_of, plain_matrix, table_of
-from psfit.io.inspection import misaligned
+from psfit.io.frames import array_in_days, as_pandas, frame_of, plain_matrix, table_of, unmasked
+from psfit.io.inspection import coded_gaps, misaligned
 from psfit.io.on_disk import OnDisk
 from psfit.io.times import UNITS_ATTRIBUTE
 from psfit.kernels.arrays import STORED_TYPES, is_sparse
@@ -44,6 +44,7 @@ def data_of(
         )
         notes += [] if on_grid else _by_position(settings, frame.columns)
     X, units = features_of(estimator, X if frame is None else frame, on_grid=on_grid)
+    notes += coded_gaps(X)
     if frame is not None and (read := frame.attrs.get(UNITS_ATTRIBUTE)):
         units |= {name: unit for name, unit in read.items() if name in frame}
 
@@ -105,7 +106,7 @@ def labels_of(values: Any) -> Any:
     """As a NumPy array, or None."""
     if values is None:
         return None
-    values = as_pandas(on_host(values))
+    values = as_pandas(unmasked(on_host(values)))
     return np.asarray(values.toarray() if is_sparse(values) else values)
 
 
@@ -122,7 +123,7 @@ def features_of(
         if not ((X := gpu_matrix(X)[0]).shape[1] or on_grid):
             raise ValueError("X has 0 features, but at least 1 is required")
         return X, {}
-    units = dict[str, str]()
+    X, units = unmasked(X), dict[str, str]()
     if isinstance(X, pd.DataFrame):
         if (matrix := plain_matrix(X)) is not None:
             X = matrix

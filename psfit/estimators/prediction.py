@@ -12,6 +12,7 @@ from psfit.estimators.arguments import features_of
 from psfit.estimators.blocks import joined_columns, own_columns
 from psfit.estimators.gpu_input import gpu_product, on_host
 from psfit.estimators.settings import MISSING
+from psfit.io import new_rows
 from psfit.io.encoding import Encoding
 from psfit.io.frames import columns_named, frame_of, in_ticks, plain_matrix, table_of
 from psfit.io.inspection import is_reordered
@@ -44,7 +45,8 @@ def scores_of(
         frame = frame if model.in_days else in_ticks(frame)
         frame, messages = _columns_used(estimator, encoding, frame, used, own)
         table, units = _table(encoding, frame, sources, own)
-        messages += _other_units(model, units)
+        texts = set(map(encoding.input_name, encoding.levels))
+        messages += _other_units(model, {n: unit for n, unit in units.items() if n not in texts})
     elif encoding.levels:
         raise ValueError("X must be a data frame, since the model was fitted on text columns")
     elif is_on_gpu(X) and not (drops or fills):
@@ -62,8 +64,8 @@ def scores_of(
     table = filled(table.with_text([x for x in own if isinstance(fills.get(x), str)]), fills)
     complete = complete_rows(table) if drops else np.ones(table.shape[0], dtype=bool)
     table, scores = table[complete], np.full((len(complete), *coef.shape[1:]), np.nan)
-    if encoding.levels or table.texts:
-        matrix, unseen = encoding.encode_new(table, used, _REMEDY)
+    if encoding.levels or table.texts or not encoding.origin.units.keys().isdisjoint(own):
+        matrix, unseen = new_rows.encoded(encoding, table, used, _REMEDY)
         scores[complete] = matrix @ coef[used]
         return scores, messages + unseen
     table.require_complete("X", _REMEDY)

@@ -10,7 +10,7 @@ import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.io.names import Names, is_numbered, require_columns
-from psfit.io.table import Column, Table, Text
+from psfit.io.table import Table, Text
 from psfit.kernels.arrays import Floats, Indices, Mask, is_sparse
 from psfit.kernels.lazy import cached_property
 from psfit.kernels.memory import require_room
@@ -27,7 +27,6 @@ _WRITTEN_OUT = 8
 # Entries that are encoded at a time.
 _BLOCK_ENTRIES = 1 << 18
 
-_TRUTHS = {"false": "0", "true": "1"}
 
 K = TypeVar("K")
 
@@ -247,31 +246,6 @@ class Encoding:
             places[Text.of(table.cells(self.input_name(source))).recoded(levels)], len(columns)
         )
 
-    def encode_new(self, table: Table, columns: Indices, remedy: str = "") -> tuple[Any, list[str]]:
-        """`encode` rows to predict, and give any warnings. `remedy` is for a missing cell."""
-        table.require_complete("X", remedy)
-        changed: dict[str, Column] = {}
-        for source in np.unique(self.sources[columns]).tolist():
-            name, levels = self.input_name(source), self.levels.get(source)
-            if levels or name in table.texts:
-                column = _truths_like(table.cells(name), levels)
-                changed |= {} if column is None else {name: column}
-        table = table.with_columns(changed)
-        return self.encode(table, columns), self._unseen(table, columns)
-
-    def _unseen(self, table: Table, columns: Indices) -> list[str]:
-        """A message for each text column, among those behind `columns`, that has new levels."""
-        messages = []
-        for source in sorted(self.levels.keys() & set(self.sources[columns].tolist())):
-            name, levels = self.input_name(source), self.levels[source]
-            if new := sorted(Text.of(table.cells(name)).present() - set(levels)):
-                some = ", ".join(f"{level!r:.60}" for level in new[:5]) + ", ..." * (len(new) > 5)
-                messages.append(
-                    f"column {name!r} has levels that the fit did not see ({some}); "
-                    f"they are treated like {levels[0]!r}"
-                )
-        return messages
-
     def _slot(self, table: Table, source: int) -> int:
         name = self.input_name(source)
         require_columns([name], table.names)
@@ -281,20 +255,3 @@ class Encoding:
                 f"{text.levels[:1]!r:.60}"
             )
         return table.numeric.index(name)
-
-
-def _truths_like(column: Column, levels: list[str] | None) -> Column | None:
-    """True and False as the fit had them: among its `levels`, or as numbers if it had none.
-
-    They are words in a CSV file, but numbers in Parquet or a frame. None for any other column.
-    """
-    words = levels or (column.levels if isinstance(column, Text) else [])
-    digits = [_TRUTHS.get(word.lower()) for word in words]
-    if not words or None in digits or (levels and len(set(digits)) < len(levels)):
-        return None
-    text = Text.of(column)
-    if not levels:
-        return np.array(digits, np.float64)[text.codes]
-    spelling = dict(zip(digits, levels, strict=True))
-    cells = [spelling.get(_TRUTHS.get(level.lower(), level), level) for level in text.levels]
-    return Text.spelled(text.codes, cells)

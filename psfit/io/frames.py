@@ -24,6 +24,18 @@ def as_pandas(values: Any) -> Any:
     return values.to_pandas()
 
 
+def unmasked(values: Any) -> Any:
+    """A masked array with NaN or NaT in its masked places; anything else as it is."""
+    if not isinstance(values, np.ma.MaskedArray) or values.dtype.names:
+        return values
+    if not values.mask.any():
+        return values.data
+    kind = values.dtype.kind
+    if kind in "mM":
+        return values.filled(values.dtype.type("NaT"))
+    return np.where(values.mask, np.nan, values.data if kind in "fiub" else values.astype(object))
+
+
 def frame_of(X: Any, only: Collection[str] | None = None) -> pd.DataFrame | None:
     """X as a pandas frame if it is a data frame of any kind, or records; else None.
 
@@ -84,7 +96,7 @@ def array_in_days(values: Any) -> tuple[np.ndarray, str | None]:
     """
     if type(values) is np.ndarray and values.dtype.kind in "fiub":
         return values, None
-    values = as_pandas(values)
+    values = as_pandas(unmasked(values))
     if isinstance(values, pd.DataFrame) and values.shape[1]:
         return _stacked([series for _, series in values.items()])
     if isinstance(values, pd.Series | pd.Index):
@@ -144,6 +156,8 @@ def _times(series: pd.Series) -> np.ndarray | None:
             series = pd.to_datetime(series, utc=True)
         elif kind in ("timedelta", "timedelta64"):
             series = pd.to_timedelta(series)
+        elif kind == "time":
+            series = pd.to_timedelta(series.map(str, na_action="ignore"))
         elif kind == "period":
             series = pd.to_datetime(series.map(lambda x: x.start_time, na_action="ignore"))
     if isinstance(series.dtype, pd.PeriodDtype):

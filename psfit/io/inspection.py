@@ -28,10 +28,13 @@ _YEARS = 1800, 2200
 _NAMED_COLUMNS = 100
 _NAME_OF_IDENTIFIER = re.compile(
     r"[a-z]I[dD]$|(?i:(^|[\W_])(id|uu?id)([\W_]|$)|[\W_](key|no|nr)\.?$"
-    r"|^(|index|row|row.?(names?|num(ber)?|id)|unnamed.*)$)"
+    r"|^(|index|row|row.?(names?|num(ber)?|id)|unnamed.*)$"
+    r"|^([efi]|case|client|customer|patient|person|policy|record|sample|subject|user)id$)"
 )
 # How many columns are added up, and by what share rounded cells may miss their total.
 _SUMMED_COLUMNS, _ROUNDING = 8, 0.005
+# Rows and columns of a matrix of genotypes that are looked at.
+_CORNER = 1024
 _INVISIBLE = re.compile(r"[\s\u00ad\u200b-\u200f\u202a-\u202e\u2060\ufeff]")
 
 
@@ -64,6 +67,8 @@ def alike_levels(subject: str, levels: Iterable[str]) -> list[str]:
     """Of two levels that are probably spellings of one."""
     seen = dict[str, str]()
     for level in levels:
+        if len(level) == 2 and level[0].lower() == level[1].lower():  # genotypes: AA, Aa and aa
+            continue
         key = level.lower() if level.isascii() else _folded(level)
         if (other := seen.setdefault(_INVISIBLE.sub("", key), level)) != level:
             # Only their escapes tell two forms of one letter apart.
@@ -73,6 +78,19 @@ def alike_levels(subject: str, levels: Iterable[str]) -> list[str]:
                 f"{show(other):.60} and {show(level):.60}. If they are one, spell them alike"
             ]
     return []
+
+
+def coded_gaps(X: Any) -> list[str]:
+    """Of the -127 by which readers of PLINK files mark a missing call among small integers."""
+    if not (isinstance(X, np.ndarray) and X.dtype == np.int8 and X.size):
+        return []
+    corner = X[:: -(-len(X) // _CORNER), :_CORNER]
+    if corner.min() != -127 or not np.isin(corner, (-127, 0, 1, 2)).all():
+        return []
+    return [
+        "X holds genotypes with -127, which is fitted as a number. If it marks a missing call, "
+        "give psfit.read the .bed file itself, or read that as floats and pass missing='impute'"
+    ]
 
 
 def mostly_missing(counts: Mapping[str, int], n_rows: int, comm: Communicator) -> list[str]:

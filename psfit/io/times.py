@@ -1,5 +1,7 @@
 """Dates and durations as numbers of days."""
 
+import re
+from datetime import UTC, datetime, timedelta
 from fractions import Fraction
 
 import numpy as np
@@ -10,6 +12,8 @@ UNITS = {"dates": "days since 1970-01-01 UTC", "durations": "days"}
 #: Where in its `attrs` a frame from `psfit.read` has the units of the columns that were converted.
 UNITS_ATTRIBUTE = "psfit_units"
 
+_YEAR_FIRST = re.compile(r"\d{4}([-/])\d\d\1\d\d(?:[T ]\d\d:\d\d.*)?")
+_EPOCH, _DAY = datetime(1970, 1, 1, tzinfo=UTC), timedelta(days=1)
 _SECOND = Fraction(1, 86_400)
 # NumPy's units, in days. As a duration, a year is the Gregorian calendar's mean year.
 _DAYS = {
@@ -36,6 +40,17 @@ def in_days(values: np.ndarray) -> Floats:
     else:
         days = ticks * float(tick)
     return np.where(np.isnat(values), np.nan, days)
+
+
+def days_of(cell: str) -> float | None:
+    """Those since 1970-01-01 UTC, for a date like 2024-12-31. A time without a zone is UTC."""
+    if not _YEAR_FIRST.fullmatch(cell):
+        return None
+    try:
+        moment = datetime.fromisoformat(cell.replace("/", "-").removesuffix(" UTC"))
+    except ValueError:
+        return None
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) / _DAY
 
 
 def unit_of(values: np.ndarray) -> str:

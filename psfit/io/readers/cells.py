@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 
 from psfit.io.readers.files import BREAK
 
@@ -41,13 +40,11 @@ _AMOUNT = re.compile(
     rf"|\d[\d.,]*[.,]\d+-|{_FAILED_FORMULA}"
 )
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
-_YEAR_FIRST = re.compile(r"\d{4}([-/])\d\d\1\d\d(?:[T ]\d\d:\d\d.*)?")
 _MONTH = r"[^\W\d_]{3,9}\.?"
 _ANY_DATE = re.compile(
     rf"(?:\d{{4}}\D\d\d?\D\d\d?\D?|\d\d?([-/.]) ?\d\d?\1 ?(?:\d\d){{1,2}}"
     rf"|\d\d?\.?[- ]?{_MONTH}[- ]?(?:\d\d){{1,2}}|{_MONTH} \d\d?, \d{{4}})(?:,?[T ]\d\d?:\d\d.*)?"
 )
-_EPOCH, _DAY = datetime(1970, 1, 1, tzinfo=UTC), timedelta(days=1)
 
 
 def trimmed(cell: str) -> str:
@@ -72,17 +69,6 @@ def is_amount(cell: str) -> bool:
 def is_like_date(cell: str) -> bool:
     """Whether it is meant as a date, be it in a form that is not read, like 01/02/2024."""
     return bool(_ANY_DATE.fullmatch(cell))
-
-
-def days_of(cell: str) -> float | None:
-    """Those since 1970-01-01 UTC, for a date like 2024-12-31. A time without a zone is UTC."""
-    if not _YEAR_FIRST.fullmatch(cell):
-        return None
-    try:
-        moment = datetime.fromisoformat(cell.replace("/", "-").removesuffix(" UTC"))
-    except ValueError:
-        return None
-    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) / _DAY
 
 
 def evidence(cells: Iterable[str]) -> tuple[Counter[str], dict[str, str]]:

@@ -12,12 +12,13 @@ import pyarrow.csv as pv
 from psfit.io.names import Names
 from psfit.io.readers import records
 from psfit.io.readers.arrow import numbers_of, text_of
-from psfit.io.readers.cells import days_of, trimmed
+from psfit.io.readers.cells import trimmed
 from psfit.io.readers.dialect import Dialect
 from psfit.io.readers.head import single_spaced
 from psfit.io.readers.records import Chunk
 from psfit.io.readers.source import Request
 from psfit.io.table import Column, Places, Table, Text
+from psfit.io.times import days_of
 from psfit.kernels.arrays import Indices
 
 # After this many columns of a chunk have failed as numbers, all are taken as they are written.

@@ -9,7 +9,7 @@ import numpy as np
 
 from psfit.io.joining import Pile, joined
 from psfit.io.names import Names, some_of
-from psfit.io.readers.cells import Spelling, days_of, is_amount, is_like_date, is_number
+from psfit.io.readers.cells import Spelling, is_amount, is_like_date, is_number
 from psfit.io.readers.csv_chunks import ChunkParser, Splitter
 from psfit.io.readers.dialect import Dialect, dialect_of
 from psfit.io.readers.files import TextFile, named_damage
@@ -20,6 +20,7 @@ from psfit.io.readers.source import Request, Source
 from psfit.io.readers.splitting import Piece, own_pieces
 from psfit.io.readers.workbooks import UNCALCULATED, sheet_of
 from psfit.io.table import Table, is_missing
+from psfit.io.times import days_of
 from psfit.kernels import threads
 from psfit.kernels.arrays import Floats
 from psfit.kernels.memory import require_room
@@ -66,7 +67,7 @@ def open_csv(request: Request, kind: str) -> Source:
     # A misjudged encoding, sheet or header may be why a name is not found.
     hint += "".join(f". Note: {said}" for said in comm.broadcast(request.remarks).values())
     return Delimited(
-        request,
+        replace(request, exclude=[n for n in request.exclude if n not in first.file.left_out]),
         Names([*names, *(name for name in request.partitions if name not in names)]),
         text=set(request.text),
         in_days={name: "dates" for name in names if name in first.dated},

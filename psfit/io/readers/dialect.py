@@ -5,12 +5,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from psfit.io.readers.cells import Spelling, days_of, evidence, is_amount, is_number
+from psfit.io.readers.cells import Spelling, evidence, is_amount, is_number
 from psfit.io.readers.head import Head
 from psfit.io.readers.header import header_of
 from psfit.io.readers.options import Reading
 from psfit.io.readers.source import Request
 from psfit.io.readers.splitting import Body
+from psfit.io.times import days_of
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

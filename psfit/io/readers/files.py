@@ -72,6 +72,8 @@ class TextFile:
     first_line: int = 1
     #: Whether its numbers were stored as such, so that their decimal mark is not in doubt.
     typed: bool = False
+    #: The excluded names that were those of samples, before it was transposed.
+    left_out: frozenset[str] = frozenset()
 
     @classmethod
     def at(cls, path: str, encoding: str | None) -> "TextFile":

@@ -36,6 +36,16 @@ class _Rows:
     def has_only_numbers(self, record: Record) -> bool:
         return len(record.cells) == self.width and all(map(is_number, self._cells(record)))
 
+    def is_unlike_the_rest(self, record: Record) -> bool:
+        """Whether no later row has any of its cells in the same column."""
+        others = self.full[
+            next(i for i, cells in enumerate(self.full) if cells is record.cells) + 1 :
+        ]
+        return not any(
+            cell not in self.missing and any(cells[i] == cell for cells in others)
+            for i, cell in enumerate(record.cells)
+        )
+
     def words_recur(self, record: Record) -> bool:
         """Whether other rows have each of its words in the same column."""
         others = [cells for cells in self.full if cells != record.cells]
@@ -65,10 +75,11 @@ def header_of(
 
     unread = {*request.text, *request.exclude}
     rows.numeric = [i for i in rows.numeric if unread.isdisjoint(header.cells[i : i + 1])]
-    stop = header.stop
+    stop, may_be_units = header.stop, is_sure
     while records:
         below = records[0]
-        if is_sure and rows.n_words(below) > 1:
+        if may_be_units and rows.n_words(below) > 1 and rows.is_unlike_the_rest(below):
+            may_be_units = False
             said = f"skipped {head.place(below)}, which has words where the others have numbers"
             request.remark(f"{said}: {below.filled[:3]!r:.80}", path)
         elif not all(map(_RULE.fullmatch, below.filled)) or below.cells[0] in reading.na_values:
@@ -88,7 +99,7 @@ def header_of(
 
 def _place(head: Head, rows: _Rows, wanted: Collection[str]) -> int:
     """That of the first line of words that names a wanted column, or else is as wide as a row."""
-    records, worded, numeric = head.records, [], 0
+    records, worded, numeric = head.records, [], []
     used = sum(map(any, zip(*rows.full, strict=True)))
     for place, record in enumerate(records[:JUDGED]):
         filled = record.filled
@@ -96,19 +107,19 @@ def _place(head: Head, rows: _Rows, wanted: Collection[str]) -> int:
         if 2 * len(filled) <= used and not unnamed_index:  # a title, padded or not
             continue
         if len(record.cells) == head.width and any(map(is_number, filled)):
-            numeric = place
+            numeric = [place]
             break
         worded.append(place)
     # A title may have a number in it, and so may a header.
     lower = [place for place, record in enumerate(records[:TITLES]) if rows.n_words(record)]
     naming = [
         place
-        for place in [*worded, numeric, *lower]
+        for place in [*worded, *numeric, *lower]
         if any(cell in wanted and not is_number(cell) for cell in records[place].cells)
-        and not (place == numeric and worded and rows.has_only_numbers(records[place]))
+        and not (place in numeric and worded and rows.has_only_numbers(records[place]))
     ]
     full = [place for place in worded if len(records[place].cells) == head.width]
-    return [*naming, *full, *worded, numeric][0]
+    return [*naming, *full, *worded, *numeric, 0][0]
 
 
 def _doubt(head: Head, header: Record, rows: _Rows, request: Request) -> None:

@@ -17,7 +17,7 @@ _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 _SUITED = {
     "delimiter": ("csv",),
     "sheet": ("excel",),
-    "na_values": WRITTEN,
+    "na_values": (*WRITTEN, "plink"),
     "default_na": (*WRITTEN, "plink"),
     "header": WRITTEN,
     "decimal": (*WRITTEN, "libsvm"),

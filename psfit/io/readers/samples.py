@@ -7,8 +7,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
 from psfit.io.names import Names, listing, require_columns
+from psfit.io.readers.cells import is_number
+from psfit.io.readers.files import named_damage
 from psfit.io.readers.options import Reading
 from psfit.io.readers.source import Request, Source
 from psfit.io.table import Column, Places, Table, Text
@@ -131,12 +134,16 @@ class Samples:
 
     def _read(self, path: str, open_table: OpenTable) -> tuple[Table, list[str]]:
         """The table, and its columns of ids. PLINK's own tables often have no header."""
-        with open(path, "rb") as file:
-            line = self.request.text_of(file.readline(4096), path, remark=False)
-        first, second, *_ = [*re.split(r"[\s,;]+", line.replace('"', "").strip()), ""]
-        paired, alone = (first, second) in self.ids, any(first == own for _, own in self.ids)
-        given = self.request.reading
-        reading = Reading(header=not (paired or alone), encoding=given.encoding)
+        with named_damage(path), pa.input_stream(path) as file:
+            text = self.request.text_of(file.read(1 << 16), path, remark=False)
+        lines = [[*re.split(r"[\s,;]+", x.strip()), ""] for x in text.replace('"', "").split("\n")]
+        known, given = set(self.ids), self.request.reading
+        paired = any(tuple(cells[:2]) in known for cells in lines)
+        # A first sample that the .fam lacks still shows itself by its numbers.
+        is_sample = any(lines[0][0] == own for _, own in known) or tuple(lines[0][:2]) in known
+        is_titled = "IID" in (cell.lstrip("#").upper() for cell in lines[0][:2])
+        header = is_titled or not (is_sample or (paired and is_number(lines[0][-2])))
+        reading = Reading(header=header, encoding=given.encoding, na_values=given.na_values)
         names = open_table(path, reading, ()).features
         plain = {name.lstrip("# ").upper(): name for name in names}
         keys = [plain[key] for key in ("FID", "IID") if key in plain and "IID" in plain]

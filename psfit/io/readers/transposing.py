@@ -36,7 +36,8 @@ def of_text(file: TextFile, reading: Reading, request: Request) -> tuple[TextFil
     n_skipped = header.first
     if reading.header and header.cells[0] not in request.wanted:
         n_skipped = header.stop
-        if header is not head.records[0] or any(map(is_number, header.cells)):
+        repeats = len(set(header.cells)) < len(header.cells)
+        if header is not head.records[0] or repeats or any(map(is_number, header.cells)):
             said = f"took {head.place(header)} as the names of the samples"
             request.remark(f"{said}; --no-header and --skip-rows change that", file.path)
 
@@ -52,7 +53,12 @@ def of_text(file: TextFile, reading: Reading, request: Request) -> tuple[TextFil
         raise ValueError(f"{file.path} has no rows below its header")
     # Only a semicolon says anything, namely about the decimal mark.
     delimiter = ";" if head.delimiter == ";" else "\t"
-    return _turned(pa.Table.from_batches(batches), delimiter, file, reading)
+    # R writes no cell above the names of the rows.
+    labels = dict(zip(names[:0:-1], header.cells[::-1] * reading.header, strict=False))
+    unwanted = {name: label for name, label in labels.items() if label in request.exclude}
+    table = pa.Table.from_batches(batches).drop_columns(list(unwanted))
+    turned, reading = _turned(table, delimiter, file, reading)
+    return replace(turned, left_out=frozenset(unwanted.values())), reading
 
 
 def of_columnar(path: str, kind: str, request: Request) -> tuple[TextFile, Reading]:
@@ -60,14 +66,16 @@ def of_columnar(path: str, kind: str, request: Request) -> tuple[TextFile, Readi
     table = whole_table(path, kind)
     index = (table.schema.pandas_metadata or {}).get("index_columns", [])
     first = next((n for n in index if n in table.column_names), table.column_names[0])
-    columns = [table[first], *table.drop_columns(first).columns]
+    unwanted = frozenset(request.exclude).intersection(table.column_names) - {first}
+    columns = [table[first], *table.drop_columns([first, *unwanted]).columns]
     if pa.types.is_floating(columns[0].type):
         raise ValueError(f"the first column of {path} must name the variables, but holds numbers")
     with named_damage(path):
         exact = (c.cast(pa.float64()) if pa.types.is_floating(c.type) else c for c in columns)
         written = [column.cast(pa.large_string()).fill_null("") for column in exact]
     table = pa.table(written, list(map(str, range(len(written)))))
-    return _turned(table, "\t", TextFile(path, typed=True), request.reading)
+    turned, reading = _turned(table, "\t", TextFile(path, typed=True), request.reading)
+    return replace(turned, left_out=unwanted), reading
 
 
 def _turned(

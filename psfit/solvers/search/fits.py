@@ -100,8 +100,9 @@ def report(
     if not (fit.converged or driver.timed_out or diverges):
         result.status = Status.MAX_ITER
         result.warnings.append(
-            "The refit found no minimum. Check that the objective is convex, smooth and bounded "
-            "below, and that its gradient and curvature match it."
+            "The refit found no minimum. Look for columns that are nearly copies of each other. An "
+            "objective of your own must be convex, smooth and bounded below, and its gradient and "
+            "curvature must match it."
         )
     result.bound_by(bound, sums.tolerance(0.0), problem.least_objective)
     if (result.gap or 0) >= 1:

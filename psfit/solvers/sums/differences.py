@@ -49,7 +49,7 @@ class DifferenceSums:
         served = self.keep, self.newton_terms, self.expansion, self.hessian_rows, self.gradient_on
         return {routine.__name__: routine for routine in served}
 
-    def keep(self, columns: Indices) -> Floats:
+    def keep(self, *_: Any) -> Floats:
         return np.zeros(0)
 
     def newton_terms(self, point: Point, n_hessians: int) -> Floats:
