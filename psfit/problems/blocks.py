@@ -201,7 +201,7 @@ def _array(design: Any) -> Floats:
     return design.times(design.device.xp.eye(design.shape[1]))
 
 
-def _in_batches(design: Any) -> Iterator[tuple[slice, Floats]]:
+def in_batches(design: Any) -> Iterator[tuple[slice, Floats]]:
     """The columns, written out a few at a time."""
     n, width = design.shape
     step = max(_SPREAD_ENTRIES // max(n, 1), 8)
@@ -217,6 +217,6 @@ def _cross(left: Any, weights: Floats, right: Any) -> Floats:
     if left.shape[1] > right.shape[1]:
         return _cross(right, weights, left).T
     product = right.device.xp.empty((left.shape[1], right.shape[1]))
-    for batch, part in _in_batches(left):
+    for batch, part in in_batches(left):
         product[batch] = right.transposed_times(part.T * weights)
     return product

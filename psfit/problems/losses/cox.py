@@ -39,6 +39,11 @@ class Cox(BuiltInLoss):
         """Those of a `prepared` loss."""
         return self._sets
 
+    def of_all_rows(self, comm: Communicator) -> "Cox":
+        """The loss of a process that holds every rank's rows, in order. Collective."""
+        times, strata = zip(*comm.collect((self._times, self._strata)), strict=True)
+        return Cox(self.ties, np.concatenate(times), np.concatenate(strata))
+
     def prepared(self, y: Floats, weights: Floats, comm: Communicator) -> "Cox":
         ready = Cox(self.ties, self._times, self._strata)
         dies = (y > 0) & (weights > 0)

@@ -27,6 +27,7 @@ from psfit.solvers.search.constants import (
 from psfit.solvers.search.fits import finish, polish, refit, report
 from psfit.solvers.search.many_levels import fits_among_levels
 from psfit.solvers.search.search import Search, promises
+from psfit.solvers.search.sharing import Sharing
 from psfit.solvers.sums.local import LocalSums
 from psfit.solvers.sums.row_sums import Fit, RowSums, with_row_sums
 
@@ -77,6 +78,9 @@ class Run:
         self._solver, self._schedule, self._parts = solver, schedule, parts
         self._problem, self._comm, self._driver = problem, comm, driver
         self._local = LocalSums(problem.local)
+        self._sharing = None
+        if comm.size == comm.n_shards > 1:
+            self._sharing = Sharing(problem, comm, may_travel=solver.route == "auto")
         #: The solver, once the ADMM has run out of iterations.
         self._exhausted: Any = None
 
@@ -100,6 +104,7 @@ class Run:
 
     def _on_root(self, task: Callable[[RowSums], T]) -> T:
         routines = {"iterate": self._iterate_together}
+        routines |= self._sharing.routines() if self._sharing else {}
         return with_row_sums(
             self._problem, self._comm, self._driver, task, local=self._local, routines=routines
         )
@@ -195,7 +200,13 @@ class Run:
         with self._driver.phase("working set"):
             start = self._problem.support_of(self._driver.control.start)
             search = Search(
-                sums, ks, start, restricted=self._parts.working_set, draft=draft, care=care
+                sums,
+                ks,
+                start,
+                restricted=self._parts.working_set,
+                draft=draft,
+                care=care,
+                sharing=self._sharing,
             )
         search.descend()
         if self._parts.admm and not self._driver.expired():

@@ -109,6 +109,14 @@ SLICE, LONG_REQUEST = 5e6, 5e7
 #: Seconds past the time limit for finishing a model. After twice that, a move is abandoned.
 GRACE = 0.05
 
+# Restarts on several ranks.
+#: They are dealt out if they take this much work, and this much for each entry that is to be sent.
+LEAST_SHARED, PER_ENTRY_SENT = 5e6, 4
+#: Every rank then holds all rows of the working set, if they have at most this many entries.
+REPLICATED_ENTRIES = 1 << 22
+#: Ranks hand in their outcomes after this share of the time so far, but at least these seconds.
+PAUSE_SHARE, LEAST_PAUSE = 0.02, 1e-3
+
 # Text columns of many levels.
 #: Rounds in which the combinations that stand in for the levels are renewed, and their number.
 MOST_COMBINING, MOST_COMBINATIONS = 8, 64

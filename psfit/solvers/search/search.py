@@ -14,6 +14,8 @@ from psfit.problems.problem import ProblemSummary
 from psfit.solvers.search import constants as c
 from psfit.solvers.search.budget import Restarts
 from psfit.solvers.search.fits import polished, refit
+from psfit.solvers.search.series import Series
+from psfit.solvers.search.sharing import Sharing
 from psfit.solvers.search.state import DESCEND, SIZES, TRIAL
 from psfit.solvers.search.working_set import WorkingSet
 from psfit.solvers.sums.row_sums import Fit, RowSums
@@ -50,7 +52,9 @@ class Search:
         restricted: bool = True,
         draft: bool = False,
         care: float = 1.0,
+        sharing: Sharing | None = None,
     ) -> None:
+        self._sharing = sharing
         self.sums, self._driver, self._ks, self._draft = sums, sums.driver, ks, draft
         # High effort goes on from where normal effort ends, and so is never worse.
         name = sums.driver.control.effort
@@ -188,7 +192,8 @@ class Search:
         tableaus = self._tableau_work() * (1 if self.working.state.exact else 3)
         if brief + longer < c.LEAST_RESTART + tableaus:
             brief = longer = 0.0
-        return Restarts(row, next(self._seeds), effort, brief, brief + longer, most)
+        series = Series(row, next(self._seeds), effort)
+        return Restarts(series, self._sharing, brief, brief + longer, most)
 
     def _tableau_work(self) -> float:
         state, size = self.working.state, self._all.widest_support

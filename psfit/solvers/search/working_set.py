@@ -45,7 +45,7 @@ class WorkingSet:
         self, sums: RowSums, ids: Indices, n_sizes: int = 0, twin: "WorkingSet | None" = None
     ) -> None:
         problem, whole = sums.problem, sums.problem.by_feature
-        self.sums, self.n_sizes, self.cancelled = sums, n_sizes, False
+        self.sums, self.n_sizes, self.cancelled, self._original = sums, n_sizes, False, twin
         self.sparsity = sparsity = whole if len(ids) == len(whole) else whole.restrict(ids)
         self._q, self._lead = q, _ = problem.n_outputs, min(len(problem.null_theta), 1)
         #: The problem's own numbers for the coefficients, shape (features, outputs).
@@ -76,7 +76,7 @@ class WorkingSet:
         if n_sizes:
             self._add_tableau()
         if twin and twin.gram is not None:
-            self._take_gram(twin.gram)
+            self.take_gram(twin.gram)
 
     def _new_state(self) -> State:
         problem, sparsity, work = self.sums.problem, self.sparsity, self.sums.work
@@ -210,7 +210,7 @@ class WorkingSet:
         long = LONG_REQUEST / sums.work.per_entry
         in_strips = sums.driver.seconds_left() < np.inf and new.sum() * m > 2 * long
         if 2 * new.sum() > m and not in_strips:
-            self._take_gram(np.ascontiguousarray(ask(None, columns.ravel())))
+            self.take_gram(np.ascontiguousarray(ask(None, columns.ravel())))
             return
         gram = np.empty((m, m))
         if earlier and earlier.gram is not None:
@@ -220,9 +220,10 @@ class WorkingSet:
                 return
             gram[strip] = ask(columns[strip].ravel(), columns.ravel())
         gram[:, new] = gram[new].T
-        self._take_gram(gram)
+        self.take_gram(gram)
 
-    def _take_gram(self, gram: Floats) -> None:
+    def take_gram(self, gram: Floats) -> None:
+        """Answer every request for Hessian rows from this matrix."""
         state, m = self.state, len(gram)
         self.gram = gram
         state.request.set(rows=gram, n_rows=m)
@@ -331,7 +332,8 @@ class WorkingSet:
 
     def _look_at_clock(self) -> float:
         driver = self.sums.driver
-        late = np.inf if self.cancelled else driver.overtime()
+        cancelled = self.cancelled or (self._original and self._original.cancelled)
+        late = np.inf if cancelled else driver.overtime()
         self.state.stop = RETURN if late > GRACE else FINISH * (late >= 0)
         if driver.checkpoint:
             driver.checkpoint.tick()

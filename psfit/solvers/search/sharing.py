@@ -1,0 +1,138 @@
+"""Restarts dealt out among the ranks.
+
+Each rank works through its numbers on a thread, without waiting for the others. Now and then the
+ranks hand in what they have finished, and rank 0 takes the outcomes in order, as it would its own.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from contextvars import copy_context
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from psfit.comm.base import Communicator
+from psfit.comm.coordinator import Coordinator
+from psfit.comm.launch import is_shared
+from psfit.kernels.arrays import Floats, Indices
+from psfit.problems.problem import Problem
+from psfit.solvers.driver import Control, Driver
+from psfit.solvers.search import constants as c
+from psfit.solvers.search.replica import all_rows, needs_rows, replica
+from psfit.solvers.search.series import Outcome, Series
+from psfit.solvers.search.working_set import WorkingSet
+
+# All that a restart reads of the search so far.
+_FITS = "ridge", "theta", "chosen", "values", "converged", "corrections"
+
+
+class Sharing:
+    """Every rank has one, and serves its `routines`. Rows travel only if they `may_travel`."""
+
+    def __init__(self, problem: Problem, comm: Communicator, *, may_travel: bool) -> None:
+        self._problem, self._comm, self._may_travel = problem, comm, may_travel
+        #: On rank 0, the groups of the ranks' replicas.
+        self._replicated = b""
+        self._replica: WorkingSet
+        self._thread: Future[None] | None = None
+        self._finished = deque[tuple[int, Outcome]]()
+        self._limit = 0.0
+
+    def routines(self) -> dict[str, Callable[..., Any]]:
+        """The requests that a coordinator can make, by name."""
+        return {f.__name__: f for f in (self._replicate, self._start, self._hand_in, self._stop)}
+
+    def pays(self, working: WorkingSet, work: float) -> bool:
+        """Whether restarts of this much work are worth a replica on every rank."""
+        if working.sparsity.ids.tobytes() == self._replicated:
+            return True
+        rows = self._problem.n_samples * working.state.m * needs_rows(working)
+        if rows > c.REPLICATED_ENTRIES * self._may_travel:
+            return False
+        return work >= c.LEAST_SHARED + c.PER_ENTRY_SENT * (rows + np.size(working.gram))
+
+    def outcomes(
+        self, working: WorkingSet, series: Series, first: int, limit: Callable[[], float]
+    ) -> Generator[Outcome, None, None]:
+        """On rank 0, `Series.outcomes` from the number `first` on."""
+        # Not the search's own coordinator, which may answer from a checkpoint.
+        ask, driver = Coordinator(self._comm, self.routines()).together, working.sums.driver
+        if (ids := working.sparsity.ids).tobytes() != self._replicated:
+            ask("_replicate", ids, working.n_sizes, working.gram, needs_rows(working))
+            self._replicated = ids.tobytes()
+        fits = {name: getattr(working.state, name) for name in _FITS}
+        ask("_start", series, first, working.state.ks, fits, limit(), driver.seconds_left())
+        began, done, running = time.perf_counter(), dict[int, Outcome](), True
+        try:
+            for number in count(first):
+                while number not in done:
+                    if driver.overtime() > 3 * c.GRACE:
+                        return
+                    pause = c.PAUSE_SHARE * (time.perf_counter() - began)
+                    done |= ask("_hand_in", min(max(pause, c.LEAST_PAUSE), c.GRACE), limit())
+                yield done.pop(number)
+        except Exception as error:
+            running = not is_shared(error)
+            raise
+        finally:
+            if running:
+                ask("_stop")
+
+    def _replicate(self, ids: Indices, n_sizes: int, gram: Floats | None, with_rows: bool) -> None:
+        rows = all_rows(self._problem, ids, self._comm) if with_rows else None
+        with self._comm.agreed():
+            self._replica = replica(self._problem, ids, n_sizes, gram, rows)
+
+    def _start(
+        self,
+        series: Series,
+        first: int,
+        ks: Indices,
+        fits: dict[str, Floats],
+        limit: float,
+        seconds: float,
+    ) -> None:
+        working, rank = self._replica, self._comm.rank
+        n_ranks = min(self._comm.size, series.most_at_once)
+        working.state.set(ks=ks)
+        for name, values in fits.items():
+            getattr(working.state, name)[:] = values
+        working.sums.driver = driver = Driver(Control(time_limit=max(seconds, 1e-9)))
+        working.cancelled, self._limit = False, limit
+
+        def work() -> None:
+            numbers = range(first + rank, 1 << 62 if rank < n_ranks else 0, n_ranks)
+            with closing(series.outcomes(working, numbers, lambda: self._limit)) as outcomes:
+                for numbered in zip(numbers, outcomes, strict=True):
+                    self._finished.append(numbered)
+                    if working.cancelled or driver.expired():
+                        return
+
+        pool = ThreadPoolExecutor(1)
+        self._thread = pool.submit(copy_context().run, work)
+        pool.shutdown(wait=False)
+
+    def _hand_in(self, pause: float, limit: float) -> dict[int, Outcome]:
+        """After a pause, since a rank that waited in MPI would spin on the thread's core."""
+        self._limit = limit
+        try:
+            time.sleep(pause)
+            with self._comm.agreed():
+                if self._thread and self._thread.done():
+                    self._thread.result()
+            own = [self._finished.popleft() for _ in range(len(self._finished))]
+            return {number: each for part in self._comm.collect(own) for number, each in part}
+        except BaseException:
+            self._stop()
+            raise
+
+    def _stop(self) -> None:
+        self._replica.cancelled = True
+        if self._thread:
+            self._thread.exception()  # waits for it
+        self._thread = None
+        self._finished.clear()
