@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from psfit.estimators.dealing import dealt
 from psfit.estimators.identity import fingerprint
 from psfit.estimators.paths import problem_for
 from psfit.estimators.training import Training
@@ -24,23 +25,22 @@ def cross_validate(
     comm, plan = ready.comm, replace(plan, share=plan.share / len(splits), draft=True)
     scores: list[Floats] = []
     columns, notes, tried = [], [], 0
-    for train, test in splits:
-        late = comm.broadcast(bool(scores) and ready.driver.expired())
-        if late:
-            notes.append(f"{_cause(ready)} ended the choice after {tried} of {len(splits)} folds.")
-            break
+
+    def fold(own: Training, _: int, train: Floats, test: Floats) -> tuple[Floats, Indices]:
+        name = own.driver.checkpoint and f"fold {fingerprint(own, train, test)} {plan.key}"
+        return own.driver.stage(name or "", own.comm, partial(_fold, own, plan, train, test))
+
+    for (losses, used), cut in dealt(
+        ready, fold, splits, lambda: bool(scores) and ready.driver.expired()
+    ):
+        if cut and scores:  # its larger sizes were not reached
+            continue
         tried += 1
-        name = ready.driver.checkpoint and f"fold {fingerprint(ready, train, test)} {plan.key}"
-        own, used = ready.driver.stage(name or "", comm, partial(_fold, ready, plan, train, test))
-        if comm.broadcast(
-            bool(scores) and ready.driver.timed_out
-        ):  # its larger sizes were not reached
-            tried -= 1
-            notes.append(f"{_cause(ready)} ended the choice after {tried} of {len(splits)} folds.")
-            break
-        if np.isfinite(own).any():
-            scores.append(np.where(np.isfinite(own), own, np.nan).reshape(len(plan.l2s), -1))
+        if np.isfinite(losses).any():
+            scores.append(np.where(np.isfinite(losses), losses, np.nan).reshape(len(plan.l2s), -1))
             columns.append(used)
+    if tried < len(splits):
+        notes.append(f"{_cause(ready)} ended the choice after {tried} of {len(splits)} folds.")
     with comm.agreed():
         if not scores:
             raise ValueError(f"none of the {tried} folds can be scored: {_NEEDS}")

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from psfit.estimators.dealing import dealt
 from psfit.estimators.sizes import Sizes, sizes_for
 from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats, Indices
@@ -13,15 +14,25 @@ from psfit.problems.problem import Problem
 from psfit.solvers.paths import paths_of
 from psfit.solvers.plan import PathPlan
 from psfit.solvers.result import Compact
+from psfit.solvers.search.constants import SMALL_PROBLEM
 
 
 def fit_paths(ready: Training, plan: PathPlan, problem: Problem) -> list[list[Compact]]:
     """The results by ridge and size, given the problem of the largest size. Collective."""
     plan, solver = replace(plan, n_forced=ready.n_forced), ready.settings.solver_object()
     comm, driver = ready.comm, ready.driver
-    return driver.stage(
-        f"paths {plan.key}", comm, lambda: paths_of(solver, problem, comm, driver, plan)
-    )
+
+    def under_one_ridge(own: Training, index: int) -> list[Compact]:
+        part = problem if own is ready else problem_for(own, plan)
+        return paths_of(solver, part, own.comm, driver, replace(plan, l2s=[plan.l2s[index]]))[0]
+
+    def paths() -> list[list[Compact]]:
+        if len(plan.l2s) == 1 or problem.n_samples * len(problem.factor) > SMALL_PROBLEM:
+            return paths_of(solver, problem, comm, driver, plan)
+        # Then no ridge starts from another's fits, on any number of ranks.
+        return [path for path, _ in dealt(ready, under_one_ridge, [()] * len(plan.l2s))]
+
+    return driver.stage(f"paths {plan.key}", comm, paths)
 
 
 def problem_for(ready: Training, plan: PathPlan, counts: Floats | None = None) -> Problem:

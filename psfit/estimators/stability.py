@@ -5,9 +5,10 @@ from functools import partial
 
 import numpy as np
 
+from psfit.estimators.dealing import dealt
 from psfit.estimators.folds import subsamples
 from psfit.estimators.training import Training
-from psfit.kernels.arrays import Floats
+from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.checks import require_integer, require_number
 from psfit.solvers.summary import Summarised, Summary
 
@@ -53,19 +54,28 @@ def stability_of(
         if fraction >= 1:
             raise ValueError(f"fraction must be below 1, not {fraction!r}")
     comm.require_same({"n_subsamples": count, "fraction": fraction})
-    chosen, fitted = np.zeros(encoding.n_inputs), 0
-    notes = []
-    for index, rows in enumerate(subsamples(ready, count, fraction)):
-        if fitted and comm.broadcast(ready.driver.expired()):
-            notes.append(f"The time limit ended the study after {index} of {count} subsamples.")
-            break
-        if ready.can_fit(rows):
-            name = f"subsample {index} of {fraction!r}, k = {k}, l2 = {l2!r}"
-            result = ready.driver.solved(name, solver, partial(ready.problem, k, l2, rows), comm)
-            chosen[encoding.sources[ready.chosen(np.flatnonzero(result.coef.any(axis=1)))]] += 1
-            fitted += 1
+    models, tried = list[Indices](), 0
+
+    def fit(own: Training, index: int, rows: Floats) -> Indices | None:
+        if not own.can_fit(rows):
+            return None
+        name = f"subsample {index} of {fraction!r}, k = {k}, l2 = {l2!r}"
+        result = own.driver.solved(name, solver, partial(own.problem, k, l2, rows), own.comm)
+        return own.chosen(np.flatnonzero(result.coef.any(axis=1)))
+
+    items = zip(subsamples(ready, count, fraction))
+    for columns, cut in dealt(ready, fit, items, lambda: bool(models) and ready.driver.expired()):
+        if cut and models:
+            continue
+        tried += 1
+        if columns is not None:
+            models.append(np.unique(encoding.sources[columns]))
+    notes = [f"The time limit ended the study after {tried} of {count} subsamples."] * (
+        tried < count
+    )
     with comm.agreed():
-        if not fitted:
+        if not models:
             raise ValueError("no subsample has rows of every class, or an event; raise fraction")
     names = [encoding.input_name(source) for source in range(encoding.n_inputs)]
-    return Stability(np.array(names, dtype=object), chosen / fitted, int(k), fitted), notes
+    shares = np.bincount(np.concatenate(models), minlength=len(names)) / len(models)
+    return Stability(np.array(names, dtype=object), shares, int(k), len(models)), notes

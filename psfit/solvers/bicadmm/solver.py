@@ -96,11 +96,20 @@ class BiCADMM:
         on_gram = self.route == "auto" and swaps
         asked = self._schedule() != _USUAL
         admm = not (on_gram and self.perturb) or asked
-        parts = Parts(self.working_set, admm, on_gram, swaps, swaps and self.perturb)
+        parts = Parts(
+            self.working_set, admm, on_gram, swaps, swaps and self.perturb, may_copy_rows(self)
+        )
         return Run(self, self._schedule(), parts, problem, comm, driver)
 
 
 _USUAL = BiCADMM()._schedule()
+
+
+def may_copy_rows(solver: Any) -> bool:
+    """Whether ranks may get each other's rows. Only the default search makes no promise on that."""
+    return (
+        type(solver) is BiCADMM and solver.route == "auto" and solver.swaps and not solver.callback
+    )
 
 
 def run_of_paths(solver: Any, problem: Problem, comm: Communicator, driver: Driver) -> Run | None:

@@ -109,8 +109,10 @@ SLICE, LONG_REQUEST = 5e6, 5e7
 #: Seconds past the time limit for finishing a model. After twice that, a move is abandoned.
 GRACE = 0.05
 
-# Restarts on several ranks.
-#: They are dealt out if they take this much work, and this much for each entry that is to be sent.
+# Several ranks.
+#: For paths, folds and subsamples, each gets all of an X of up to this many entries.
+SMALL_PROBLEM = 1 << 21
+#: Restarts are dealt out if they take this much work, and this much for each entry to be sent.
 LEAST_SHARED, PER_ENTRY_SENT = 5e6, 4
 #: Every rank then holds all rows of the working set, if they have at most this many entries.
 REPLICATED_ENTRIES = 1 << 22

@@ -13,7 +13,7 @@ from psfit.problems.dense import DenseDesign
 from psfit.problems.losses import Cox
 from psfit.problems.objective import LocalObjective
 from psfit.problems.outputs import OutputsDesign
-from psfit.problems.problem import Problem
+from psfit.problems.problem import Problem, ProblemSummary
 from psfit.problems.scratch import Scratch
 from psfit.solvers.driver import Driver
 from psfit.solvers.search.working_set import WorkingSet
@@ -27,11 +27,11 @@ def needs_rows(working: WorkingSet) -> bool:
     return working.gram is None or not working.state.exact
 
 
-def all_rows(problem: Problem, ids: Indices, comm: Communicator) -> LocalObjective:
-    """The objective of every rank's rows, on these groups alone. Collective."""
+def all_rows(problem: Problem, features: Indices, comm: Communicator) -> LocalObjective:
+    """The objective of every rank's rows, on these features alone. Collective."""
     local, get, q = problem.local, problem.device.get, problem.n_outputs
     with comm.agreed():
-        design = problem.features.select(problem.by_feature.restrict(ids).columns)
+        design = problem.features.select(features)
         own = [np.concatenate([get(part).T for _, part in in_batches(design)])]
         own += [get(part) for part in (local.y, local.weights, local.offset) if part is not None]
     Z, y, weights, *offset = (
@@ -41,8 +41,15 @@ def all_rows(problem: Problem, ids: Indices, comm: Communicator) -> LocalObjecti
     if isinstance(loss, Cox):
         loss = loss.of_all_rows(comm).prepared(y, weights, Communicator())
     whole = DenseDesign.of_copy(np.asfortranarray(Z.T), Scratch(HOST, 3 * Z.nbytes))
-    design = whole if q == 1 else OutputsDesign(whole, q)
-    return LocalObjective(design, loss, y, weights, local.n_intercepts, *offset)
+    outputs = whole if q == 1 else OutputsDesign(whole, q)
+    return LocalObjective(outputs, loss, y, weights, local.n_intercepts, *offset)
+
+
+def lone_sums(problem: ProblemSummary, rows: LocalObjective | None, driver: Driver) -> RowSums:
+    """Row sums that ask no other rank. Without `rows`, nothing can be asked."""
+    local = LocalSums(rows) if rows else None
+    routines = local.routines() if local else {"keep": lambda *_: np.zeros(0)}
+    return RowSums(problem, Coordinator(Communicator(), routines), driver, local)
 
 
 def replica(
@@ -56,9 +63,7 @@ def replica(
         ridge=problem.ridge[own.columns],
         null_gradient=problem.null_gradient[own.columns],
     )
-    local = rows and LocalSums(rows)
-    routines = local.routines() if local else {"keep": lambda *_: np.zeros(0)}
-    sums = RowSums(part, Coordinator(Communicator(), routines), Driver(), local)
+    sums = lone_sums(part, rows, Driver())
     sums.work = Work(problem)  # the same prices give the same restarts
     working = WorkingSet(sums, part.sparsity.ids, n_sizes)
     if gram is not None:

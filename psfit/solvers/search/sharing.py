@@ -13,8 +13,6 @@ from contextvars import copy_context
 from itertools import count
 from typing import Any
 
-import numpy as np
-
 from psfit.comm.base import Communicator
 from psfit.comm.coordinator import Coordinator
 from psfit.comm.launch import is_shared
@@ -53,7 +51,8 @@ class Sharing:
         rows = self._problem.n_samples * working.state.m * needs_rows(working)
         if rows > c.REPLICATED_ENTRIES * self._may_travel:
             return False
-        return work >= c.LEAST_SHARED + c.PER_ENTRY_SENT * (rows + np.size(working.gram))
+        gram = 0 if working.gram is None else working.gram.size
+        return work >= c.LEAST_SHARED + c.PER_ENTRY_SENT * (rows + gram)
 
     def outcomes(
         self, working: WorkingSet, series: Series, first: int, limit: Callable[[], float]
@@ -83,7 +82,8 @@ class Sharing:
                 ask("_stop")
 
     def _replicate(self, ids: Indices, n_sizes: int, gram: Floats | None, with_rows: bool) -> None:
-        rows = all_rows(self._problem, ids, self._comm) if with_rows else None
+        features = self._problem.by_feature.restrict(ids).columns
+        rows = all_rows(self._problem, features, self._comm) if with_rows else None
         with self._comm.agreed():
             self._replica = replica(self._problem, ids, n_sizes, gram, rows)
 

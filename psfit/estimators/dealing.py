@@ -1,0 +1,95 @@
+"""The folds, subsamples or ridges of a small problem, dealt out among the ranks.
+
+Its sums over rows take less time than their messages. So every rank gets all the rows, and does
+whole tasks alone.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+from scipy import sparse
+
+from psfit.comm.base import Communicator
+from psfit.estimators.training import Training
+from psfit.kernels.arrays import Floats
+from psfit.problems.blocks import Blocks, numbers_of
+from psfit.problems.levels import Codes
+from psfit.problems.losses import Cox
+from psfit.problems.streamed import is_streamed
+from psfit.solvers.bicadmm.solver import may_copy_rows
+from psfit.solvers.search.constants import SMALL_PROBLEM
+
+T = TypeVar("T")
+
+# Tasks for each rank between exchanges. A few even out their unequal times.
+_BATCH = 8
+
+
+def dealt(
+    ready: Training,
+    task: Callable[..., T],
+    items: Iterable[tuple[Floats, ...]],
+    enough: Callable[[], bool] = lambda: False,
+) -> Iterator[tuple[T, bool]]:
+    """Each ``task(training, index, *item)``, and whether the time limit cut it short. Collective.
+
+    An item is some arrays over this rank's rows. No task is begun once rank 0 has `enough`.
+    """
+    comm, driver, numbered = ready.comm, ready.driver, enumerate(items)
+    if (whole := _with_all_rows(ready)) is None:
+        for index, item in numbered:
+            if comm.broadcast(enough()):
+                return
+            yield task(ready, index, *item), comm.broadcast(driver.timed_out)
+        return
+    while (batch := list(islice(numbered, _BATCH * comm.size))) and not comm.broadcast(enough()):
+        parts, own = comm.collect([item for _, item in batch]), []
+        with comm.agreed():
+            for place in range(comm.rank, len(batch), comm.size):
+                item = tuple(
+                    map(np.concatenate, zip(*(each[place] for each in parts), strict=True))
+                )
+                own.append((task(whole, batch[place][0], *item), driver.timed_out))
+        done = comm.collect(own)
+        driver.timed_out |= any(cut for each in done for _, cut in each)
+        yield from (done[place % comm.size][place // comm.size] for place in range(len(batch)))
+
+
+def _with_all_rows(ready: Training) -> Training | None:
+    """A lone process's training, on every rank; None if the rows are to stay where they are."""
+    comm, driver, X = ready.comm, ready.driver, ready.X
+    if not (comm.size == comm.n_shards > 1 and may_copy_rows(ready.settings.solver_object())):
+        return None
+    stays = ready.device.is_gpu or driver.checkpoint is not None or is_streamed(numbers_of(X))
+    entries, n_staying = comm.sum(np.array([X.shape[0] * X.shape[1], stays], np.float64))
+    if n_staying or entries > SMALL_PROBLEM:
+        return None
+    driver.control = replace(driver.control, seed=comm.broadcast(driver.control.seed))
+    whole, target = copy.copy(ready), ready.target
+    by_row = ("y", "weights", "offset", "times", "strata", "codes")
+    blocks, *columns = zip(*comm.collect((X, *(getattr(target, n) for n in by_row))), strict=True)
+    joined: dict[str, Any] = {
+        name: None if parts[0] is None else np.concatenate(parts, -1)
+        for name, parts in zip(by_row, columns, strict=True)
+    }
+    loss = target.loss.of_all_rows(comm) if isinstance(target.loss, Cox) else target.loss
+    whole.comm, whole.target = Communicator(), replace(target, loss=loss, **joined)
+    whole.spec = replace(ready.spec, loss=loss)
+    whole.X = _stacked([block for block in blocks if block.shape[0]] or [X])
+    return whole
+
+
+def _stacked(parts: list[Any]) -> Any:
+    first = parts[0]
+    if isinstance(first, Blocks):
+        by_kind = zip(*(part.blocks for part in parts), strict=True)
+        return replace(first, blocks=[_stacked(list(blocks)) for blocks in by_kind])
+    if isinstance(first, Codes):
+        return replace(first, codes=np.concatenate([part.codes for part in parts]))
+    if any(map(sparse.issparse, parts)):
+        return sparse.vstack(list(map(sparse.csr_array, parts)), "csr")
+    return np.concatenate(parts)
