@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from psfit.kernels.arrays import Floats
-from psfit.problems import newton
+from psfit.problems import newton, woodbury
 from psfit.problems.curvature import Curvature
 from psfit.problems.factor import Solve, conjugate_gradients, shifted_solver
 from psfit.problems.objective import LocalObjective
@@ -27,6 +27,8 @@ def proximal_of(
     It is found to a relative `accuracy`, unless a test of that would mean waiting for a GPU or
     could part ranks that work `in_lockstep`.
     """
+    if objective.size > _LARGEST_LOCAL_HESSIAN and not in_lockstep and woodbury.suits(objective):
+        return woodbury.WoodburyProximal(objective, ridge, accuracy)
     device, ridge = objective.device, objective.device.put(ridge)
     if objective.loss.quadratic and objective.size <= _LARGEST_LOCAL_HESSIAN:
         _, slopes, curvatures = objective.row_terms(device.xp.zeros(objective.size))
