@@ -12,6 +12,7 @@ from benchmarks.machine import CORES, note
 from benchmarks.measuring import ESTIMATORS, above, header, repeated, row, timed
 from psfit.kernels import threads
 from psfit.kernels.arrays import FEW_PRODUCTS
+from psfit.kernels.cuda import library
 from psfit.kernels.cuda.gpu import open_gpu
 from psfit.kernels.cuda.library import GpuUnavailableError
 from psfit.problems.dense import DenseDesign
@@ -88,6 +89,20 @@ def passes(gpu, X):
             )
 
 
+def upload(gpu, X):
+    """Sending X, against one copy from memory that is pinned already."""
+    part = X[: max(1, len(X) // 16)]
+    pinned, there = library.load("cupyx").empty_pinned(part.shape, X.dtype), gpu.upload(part)
+    stream = gpu.xp.cuda.get_current_stream()
+    best = part.nbytes / seconds_on(gpu, partial(there.set, pinned, stream))
+    with threads.limit(CORES):
+        speed = X.nbytes / timed(lambda: gpu.upload(X).shape, repeats=3)[0]
+    print(
+        f"X goes up at {speed / 1e9:.1f} GB/s, which is {speed / best:.0%} of a pinned copy's "
+        f"{best / 1e9:.1f} GB/s (target 80%).\n"
+    )
+
+
 def fits(gpu, X):
     n, p = X.shape
     k = min(50, p // 4)
@@ -140,6 +155,7 @@ def main(arguments=None):
     if options.find:
         return
     X = correlated(n, options.columns)
+    upload(gpu, X)
     passes(gpu, X)
     fits(gpu, X)
 

@@ -16,7 +16,7 @@ from psfit.comm.launch import MPIUnavailableError, launcher_rank, launcher_size
 from psfit.comm.mpi import connect, library_name
 from psfit.kernels import threads
 from psfit.kernels.cuda.gpu import open_gpu
-from psfit.kernels.cuda.library import GpuUnavailableError
+from psfit.kernels.cuda.library import GpuFaultError, GpuUnavailableError
 from psfit.kernels.host import HOST, Device
 from psfit.problems.placement import rank_on_node
 from psfit.text import printable
@@ -107,13 +107,14 @@ def _check_threads(comm: Communicator, facts: dict[str, str], fixes: list[str]) 
 
 
 def _check_gpus(comm: Communicator, facts: dict[str, str], fixes: list[str]) -> None:
-    index, trouble = rank_on_node(comm), ""
+    index, trouble, faulty = rank_on_node(comm), "", False
     device: Device
     try:
         device = gpu = open_gpu(index)
-        about = f"{gpu.model()} ({gpu.memory()[1] / 1e9:.0f} GB)"
+        about = f"{gpu.model()} ({gpu.memory()[1] / 1e9:.0f} GB, kernels agree with the CPU)"
     except GpuUnavailableError as error:
         device, about, trouble = HOST, "CPU", str(error)
+        faulty = isinstance(error, GpuFaultError)
     found = comm.collect((about, device.identity, trouble))
     kinds = Counter(about for about, _, _ in found)
     facts["devices"] = ", ".join(
@@ -122,7 +123,7 @@ def _check_gpus(comm: Communicator, facts: dict[str, str], fixes: list[str]) -> 
     gpus = [identity for _, identity, _ in found if identity]
     if trouble := next((trouble for _, _, trouble in found if trouble), ""):
         facts["GPU"] = trouble
-        if gpus or _output("nvidia-smi", "--list-gpus"):
+        if gpus or faulty or _output("nvidia-smi", "--list-gpus"):
             fixes.append(trouble)
     if len(set(gpus)) < len(gpus):
         fixes.append(f"{len(gpus)} ranks share {len(set(gpus))} GPU(s): start one rank per GPU")

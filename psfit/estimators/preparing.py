@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from psfit.estimators.checkpoints import Checkpoint, checkpointing, difference_of, early_identity
+from psfit.estimators.gpu_input import on_host
 from psfit.estimators.identity import identity_of
 from psfit.estimators.settings import Settings
 from psfit.estimators.targets import Data
@@ -32,17 +34,20 @@ def training(
     gains = gains_from_gpu(ready.X, k, quadratic=quadratic, threads=count, fits=n_fits)
     with ExitStack() as stack:
         stack.enter_context(threads.limit(count, long_products=k >= _LONG_PRODUCTS_K))
-        ready.device = stack.enter_context(on_device(resources.device, ready.X, comm, gains=gains))
+        placed = on_device(resources.device, ready.X, comm, gains=gains)
+        ready.device, streams = stack.enter_context(placed)
         if resources.checkpoint:
             with ready.driver.phase("fingerprint"):
                 identity = identity_of(ready)
             stack.enter_context(checkpointing(resources.checkpoint, identity, ready.driver, comm))
         ready.meter.watch(ready.device)
-        with (
-            ready.meter.timing("transfer") if ready.device.is_gpu else nullcontext(),
-            comm.agreed(),
-        ):
-            ready.X = uploaded(ready.X, ready.device)
+        with comm.agreed():
+            if ready.device.is_gpu:
+                waited = partial(ready.meter.add, "transfer")
+                with ready.meter.timing("transfer"):
+                    ready.X = uploaded(ready.X, ready.device, waited, streams=streams)
+            else:  # it is on a GPU only if that has failed its check
+                ready.X = on_host(ready.X)
         yield ready
 
 

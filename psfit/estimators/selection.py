@@ -17,8 +17,8 @@ from psfit.problems.problem import Problem
 from psfit.solvers.plan import PathPlan
 from psfit.solvers.result import Compact
 
-#: About how many single fits a choice costs.
-FITS_IN_A_CHOICE = 20
+#: How many single fits a choice costs at least.
+FITS_IN_A_CHOICE = 10
 # Numbers that were stored with four digits or more leave less than this share of the loss.
 _ROUNDING = 1e-6
 # The share of a time limit that is kept for the final path, or for the criterion.

@@ -1,6 +1,6 @@
 """A design matrix whose columns are of several kinds, as blocks side by side."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from psfit.kernels.lazy import cached_property
 from psfit.problems.dense import DenseDesign
 from psfit.problems.design import Design
 from psfit.problems.genotypes import GenotypeDesign, Genotypes
+from psfit.problems.host_matrix import HostRows, Upload, UploadDesign
 from psfit.problems.levels import Codes, LevelsDesign
 from psfit.problems.scratch import Scratch
 from psfit.problems.sparse import SparseDesign
@@ -44,19 +45,25 @@ def numbers_of(X: Any) -> Any:
     return X.blocks[0] if isinstance(X, Blocks) else X
 
 
-def uploaded(X: Any, device: Device) -> Any:
-    """X on a device, unless it is on disk. A GPU's sparse products repeat their rounding."""
-    if not device.is_gpu or is_streamed(X):
-        return X
+def uploaded(X: Any, device: Device, waited: Callable[[float], None], *, streams: bool) -> Any:
+    """X for a fit on a GPU. Dense numbers go up later: once, or in every pass if it `streams`."""
     if isinstance(X, Blocks):
-        return replace(X, blocks=[uploaded(block, device) for block in X.blocks])
-    return device.upload(X.indicators() if isinstance(X, Codes) else X)
+        blocks = [uploaded(block, device, waited, streams=streams) for block in X.blocks]
+        return replace(X, blocks=blocks)
+    if isinstance(X, np.ndarray) and streams:
+        return HostRows(X, device.spare_bytes(X), waited)
+    if isinstance(X, np.ndarray):
+        return Upload(X, device, waited) if X.size else device.upload(X)
+    # A GPU's sparse products repeat their rounding, which sums by code would not.
+    return X if is_streamed(X) else device.upload(X.indicators() if isinstance(X, Codes) else X)
 
 
 def design_of(X: Any, weights: Floats, device: Device) -> Design:
-    """The design of any kind of X. `device` is for one that is on disk."""
+    """The design of any kind of X. `device` is for one that is not there yet."""
     if isinstance(X, Blocks):
         return BlockDesign.of([design_of(block, weights, device) for block in X.blocks], X.places)
+    if isinstance(X, Upload):
+        return UploadDesign.during(X, weights, device)
     if isinstance(X, Genotypes):
         return GenotypeDesign.of(X, weights, device)
     if is_streamed(X):

@@ -47,11 +47,11 @@ class DenseDesign:
         scratch = Scratch(device, device.spare_bytes(X))
         return cls(X, np.arange(p), origin, np.ones(p), scratch, Reads(X.size))
 
-    @classmethod
-    def of_copy(cls, Z: Floats, scratch: Scratch) -> "DenseDesign":
+    @staticmethod
+    def of_copy(Z: Floats, scratch: Scratch) -> "DenseDesign":
         """Columns that have been standardised into `scratch`."""
         m = Z.shape[1]
-        return cls(Z, np.arange(m), np.zeros(m), np.ones(m), scratch, Reads(), plain=True)
+        return DenseDesign(Z, np.arange(m), np.zeros(m), np.ones(m), scratch, Reads(), plain=True)
 
     def __post_init__(self) -> None:
         self.shape = (len(self.X), len(self.columns))

@@ -1,14 +1,17 @@
 """Choosing each rank's device for a fit, and refusing one that is too small."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.comm.launch import is_shared, mark_shared
 from psfit.kernels.arrays import is_sparse
 from psfit.kernels.cuda.gpu import Gpu, open_gpu, tried_out
-from psfit.kernels.cuda.library import GpuUnavailableError
+from psfit.kernels.cuda.library import GpuFaultError, GpuUnavailableError
 from psfit.kernels.device import device_of, is_on_gpu
 from psfit.kernels.host import HOST, Device
 from psfit.kernels.memory import readable, require_room
@@ -16,13 +19,14 @@ from psfit.problems.blocks import numbers_of
 from psfit.problems.factor import LARGEST_FACTOR
 from psfit.problems.streamed import is_streamed
 
-# Seconds on one core for each entry of X, and for each multiply-add of the working set's Gram
-# block; a loss that is not quadratic takes about three times as long.
-_PER_ENTRY, _PER_GRAM_TERM, _ITERATIVE = 5e-9, 5e-11, 3
+# "auto" must not lose, so the host gets the best speeds that have been measured and the GPU the
+# worst. Seconds on one core for each entry of X, and for each multiply-add of the working set's
+# Gram block; a loss that is not quadratic takes twice as long.
+_PER_ENTRY, _PER_GRAM_TERM, _ITERATIVE = 1e-9, 2.5e-11, 2
 # Beyond this many threads, memory and not arithmetic sets the host's pace.
-_USEFUL_THREADS = 8
-# What a GPU costs before it gains anything: seconds to start, and to upload a byte.
-_START, _PER_BYTE = 1.0, 1e-10
+_USEFUL_THREADS = 16
+# A GPU's seconds to start and to compile, to receive a byte, and for a byte in each fit's passes.
+_START, _PER_BYTE, _PER_BYTE_READ = 3.0, 2.5e-10, 2.5e-11
 # Device memory beside X: float64 vectors over the rows, and bytes for blocks and libraries.
 _ROW_VECTORS, _WORKSPACE = 24, 1 << 28
 # A sparse entry with its index, as uploaded and in float64 copies by columns and by rows.
@@ -34,13 +38,14 @@ _REMEDIES = "Use more GPUs, a float32 X, or device='cpu'"
 
 
 def gains_from_gpu(X: Any, k: int, *, quadratic: bool, threads: int, fits: int = 1) -> bool:
-    """Whether the host would take longer over some fits than a GPU takes to start and receive X."""
+    """Whether the host at its best takes longer over some fits than a GPU at its worst."""
     if is_streamed(X := numbers_of(X)):  # the disk sets the pace
         return False
     n, p = X.shape
     gram_terms = X.size / max(p, 1) * min(2 * k, p, 2 * n) ** 2
     seconds = (_PER_ENTRY * X.size + _PER_GRAM_TERM * gram_terms) * (1 if quadratic else _ITERATIVE)
-    return fits * seconds / min(threads, _USEFUL_THREADS) > _START + _PER_BYTE * _bytes_of(X)
+    on_gpu = _START + (_PER_BYTE + fits * _PER_BYTE_READ) * _bytes_of(X)
+    return fits * seconds / min(threads, _USEFUL_THREADS) > on_gpu
 
 
 def require_host_memory(X: Any, k: int, n_outputs: int) -> None:
@@ -55,8 +60,10 @@ def require_host_memory(X: Any, k: int, n_outputs: int) -> None:
 
 
 @contextmanager
-def on_device(request: str, X: Any, comm: Communicator, *, gains: bool) -> Iterator[Device]:
-    """This rank's device, which is current in the block. Collective.
+def on_device(
+    request: str, X: Any, comm: Communicator, *, gains: bool
+) -> Iterator[tuple[Device, bool]]:
+    """This rank's device, current in the block, and whether X must be streamed. Collective.
 
     Under "auto", X stays on a GPU if it is on one. Otherwise it goes to one if some rank `gains`
     from that, and this rank's GPU works and has the room.
@@ -64,13 +71,13 @@ def on_device(request: str, X: Any, comm: Communicator, *, gains: bool) -> Itera
     X = numbers_of(X)
     required = request == "cuda" or (request == "auto" and is_on_gpu(X))
     if not any(comm.union({required or (request == "auto" and gains)})):
-        yield HOST
+        yield HOST, False
         return
-    device = _choose(X, comm, required=required, allowed=request != "cpu")
+    device, streams = _choose(X, comm, request, required=required)
     with device.current():
         comm.use_device(device)
         try:
-            yield device
+            yield device, streams
         except (MemoryError, RuntimeError) as error:
             starved = isinstance(error, MemoryError) or any(w in str(error) for w in _OUT_OF_MEMORY)
             if not starved:
@@ -91,29 +98,34 @@ def rank_on_node(comm: Communicator) -> int | None:
     return nodes[: comm.rank].count(nodes[comm.rank]) if comm.size > 1 else None
 
 
-def _choose(X: Any, comm: Communicator, *, required: bool, allowed: bool) -> Device:
+def _choose(X: Any, comm: Communicator, request: str, *, required: bool) -> tuple[Device, bool]:
     index, gpu, free = rank_on_node(comm), None, 0
     with comm.agreed():
         try:
-            if allowed and is_on_gpu(X):
+            if request != "cpu" and is_on_gpu(X):
                 gpu = tried_out(device_of(X.data if is_sparse(X) else X))
-            elif allowed:
+            elif request != "cpu":
                 gpu = open_gpu(index)
             free = gpu.memory()[0] if gpu else 0
-        except GpuUnavailableError:
-            if required:
+        except GpuUnavailableError as error:
+            if isinstance(error, GpuFaultError) and request == "auto":
+                warnings.warn(f"{error}. This fit takes the CPU", RuntimeWarning, stacklevel=2)
+            elif required:
                 raise
-    own = _bytes_needed(X)
-    claims = comm.collect((gpu and gpu.identity, own))
-    sharers = [need for identity, need in claims if gpu and identity == gpu.identity]
+    whole = _bytes_needed(X)
+    least = whole - X.nbytes if isinstance(X, np.ndarray) else whole
+    claims = comm.collect((gpu and gpu.identity, whole, least))
+    sharers = [needs for identity, *needs in claims if gpu and identity == gpu.identity]
+    all_whole, all_least = np.sum([(0, 0), *sharers], axis=0).tolist()
     with comm.agreed():
-        if gpu and required and sum(sharers) > free:
-            others = f" and {readable(sum(sharers) - own)} for other ranks" * (len(sharers) > 1)
+        if gpu and required and all_least > free:
+            others = f" and {readable(all_least - least)} for other ranks" * (len(sharers) > 1)
             raise MemoryError(
-                f"there is no room for {_describe(X, gpu)}: the fit needs {readable(own)}{others}, "
-                f"and {readable(free)} is free. {_REMEDIES}"
+                f"there is no room for {_describe(X, gpu)}: the fit needs {readable(least)}"
+                f"{others}, and {readable(free)} is free. {_REMEDIES}"
             )
-    return gpu if gpu and sum(sharers) <= free else HOST
+    # The bus is slower than the host's memory, so streaming is only for those who insist.
+    return (gpu, all_whole > free) if gpu and (required or all_whole <= free) else (HOST, False)
 
 
 def _bytes_of(X: Any) -> int:

@@ -1,4 +1,4 @@
-"""A dense design matrix that stays on disk, and is read a tile at a time."""
+"""A dense design matrix that stays on disk or off its GPU, and is read a tile at a time."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -44,7 +44,7 @@ class RowBlocks(Protocol):
 
 
 def is_streamed(X: Any) -> TypeGuard[RowBlocks]:
-    """Whether X is on disk."""
+    """Whether X is `RowBlocks`."""
     return hasattr(X, "spare_bytes")
 
 

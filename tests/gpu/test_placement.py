@@ -23,23 +23,23 @@ def fit(X=X, y=y, **settings):
 
 @pytest.fixture
 def worth_it(monkeypatch):
-    monkeypatch.setattr(placement, "_START", 0.0)
+    monkeypatch.setattr(placement, "_START", -1.0)
 
 
 @pytest.mark.parametrize(
-    ("shape", "k", "quadratic", "threads", "gains"),
+    ("shape", "k", "quadratic", "threads", "fits", "gains"),
     [
-        ((1000, 100), 10, False, 1, False),
-        ((50_000, 1000), 50, True, 1, False),
-        ((1_000_000, 1000), 50, True, 1, True),
-        ((1_000_000, 1000), 10, True, 64, False),
-        ((1_000_000, 1000), 50, False, 8, True),
-        ((20_000, 4000), 800, True, 1, True),
+        ((1000, 100), 10, False, 1, 100, False),
+        ((50_000, 1000), 50, True, 1, 1, False),
+        ((1_000_000, 4000), 50, True, 16, 1, False),  # an H100 took 4.0 s, and its host 1.5 s
+        ((1_000_000, 4000), 50, False, 1, 1, True),
+        ((1_000_000, 4000), 50, False, 4, 10, True),
+        ((100_000, 4000), 800, True, 1, 1, True),
     ],
 )
-def test_which_problems_gain(shape, k, quadratic, threads, gains):
+def test_which_problems_gain(shape, k, quadratic, threads, fits, gains):
     X = np.broadcast_to(np.float32(0), shape)
-    assert placement.gains_from_gpu(X, k, quadratic=quadratic, threads=threads) is gains
+    assert placement.gains_from_gpu(X, k, quadratic=quadratic, threads=threads, fits=fits) is gains
 
 
 def test_auto_leaves_a_small_problem_on_the_cpu(machine):
@@ -100,15 +100,53 @@ def test_an_unknown_device():
         fit(device="gpu")
 
 
-@pytest.mark.parametrize(("form", "size"), [(np.asarray, "8.0"), (sparse.csr_array, "12.0")])
-def test_a_shard_that_is_too_large(machine, worth_it, form, size):
+@pytest.mark.parametrize("form", [np.asarray, np.asfortranarray, np.float32])
+@pytest.mark.parametrize("solver", ["auto", "bicadmm"])
+def test_a_dense_shard_that_is_too_large_is_streamed(
+    machine, monkeypatch, worth_it, loss, form, solver
+):
+    monkeypatch.setattr(placement, "_WORKSPACE", 0)
+    X, y = problem(loss, n=1000, p=1500)
+    machine.memory = (X := form(X)).nbytes * 3 // 4
+    models = {
+        device: estimator(loss, 4, effort="low", solver=solver, device=device).fit(X, y)
+        for device in ("auto", "cuda")
+    }
+    assert [model.result_.device for model in models.values()] == ["cpu", "cuda:0"]
+    assert_same_model(*models.values())
+    X[700, 3] = np.nan
+    with pytest.raises(ValueError, match="NaN at row 700, column 3"):
+        fit(X, y, device="cuda")
+
+
+def test_a_sparse_shard_that_is_too_large_is_refused(machine, worth_it):
     machine.memory = 270 * 10**6
     X, y = problem("squared", n=10_000, p=100)
-    assert fit(form(X), y).result_.device == "cpu"
-    sizes = rf"10,000 x 100 float64 X of {size} MB on cuda:0.*needs \d+.\d MB, and 270.0 MB is free"
+    X = sparse.csr_array(X)
+    assert fit(X, y).result_.device == "cpu"
+    sizes = r"10,000 x 100 float64 X of 12.0 MB on cuda:0.*needs \d+.\d MB, and 270.0 MB is free"
     with pytest.raises(MemoryError, match=sizes):
-        fit(form(X), y, device="cuda")
+        fit(X, y, device="cuda")
     assert not machine.uploads
+
+
+def test_long_sparse_indices_need_a_recent_cupy(machine, monkeypatch):
+    monkeypatch.setattr(modules.Cupy, "__version__", "14.0.1")
+    with pytest.raises(RuntimeError, match=r"64-bit indices, and so CuPy 14\.1"):
+        open_gpu().upload(sparse.csr_array((1, 2**31)))
+
+
+def test_a_gpu_with_a_wrong_kernel_is_not_used(machine, worth_it, command):
+    machine.gpus, machine.current, machine.wrong = 8, 7, "dense_moments"
+    fault = r"cuda:7 \(stand-in\) gives other results than the CPU in dense_moments\."
+    for matrix in (X, gpu_at(7).put(X)):
+        with pytest.warns(RuntimeWarning, match=fault):
+            model = fit(matrix)
+        assert model.result_.device == "cpu"
+        assert_same_model(model, fit(device="cpu"))
+    with pytest.raises(RuntimeError, match=fault):
+        fit(device="cuda")
+    assert "in dense_moments" in command("doctor").out.partition("To fix:")[2]
 
 
 @pytest.mark.parametrize("solver", ["auto", "bicadmm", "tracking"])

@@ -13,7 +13,7 @@ from psfit.solvers import BiCADMM, TrackingAL
 from psfit.solvers.bicadmm.iteration import Iteration
 from psfit.solvers.tracking.iteration import Tracking
 from tests.gpu.standin.names import require_in_cupy
-from tests.truth import estimator, problem
+from tests.truth import assert_same_model, estimator, problem
 
 
 def test_the_stand_in_refuses_to_mix(machine):
@@ -80,6 +80,18 @@ def test_x_crosses_once_and_no_row_comes_back(machine, loss, solver, form):
         model.fit(given, y)
         assert sum(part for part in machine.uploads if part >= n) == expected + 2 * 8 * n
         assert max(machine.downloads) < n
+
+
+@pytest.mark.parametrize("form", [np.asarray, np.asfortranarray, lambda X: X.repeat(2, 1)[:, ::2]])
+@pytest.mark.parametrize("n_threads", [1, 3])
+def test_the_first_pass_keeps_up_with_the_upload(machine, monkeypatch, form, n_threads):
+    monkeypatch.setattr("psfit.kernels.cuda.transfer.PIECE_BYTES", 8 * 600 * 5)
+    monkeypatch.setattr("psfit.kernels.threads.ENTRIES_PER_THREAD", 1000)
+    X, y = problem("squared", n=600, p=99)
+    model = estimator("squared", 4, device="cuda", effort="low", n_threads=n_threads)
+    assert_same_model(model.fit(form(X), y), estimator("squared", 4, effort="low").fit(X, y))
+    assert machine.launches["dense_moments"] >= 20
+    assert model.result_.timings["transfer"] > 0
 
 
 def waits_in(monkeypatch, machine, kind, name):

@@ -2,21 +2,21 @@
 
 import os
 import platform
+from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.lib import NumpyVersion
 
 from psfit.kernels.arrays import is_sparse, lies_by_columns
 from psfit.kernels.cuda import library
 from psfit.kernels.cuda.launchers import CudaKernels
-from psfit.kernels.cuda.library import GpuUnavailableError
+from psfit.kernels.cuda.library import GpuFaultError, GpuUnavailableError
+from psfit.kernels.cuda.transfer import PIECE_BYTES, send
 from psfit.kernels.host import Device
-
-# X goes up in pieces of this size, so that the host never holds a second copy.
-_PIECE_BYTES = 1 << 26
 
 
 class Gpu(Device):
@@ -39,7 +39,7 @@ class Gpu(Device):
             return array
         if not array.size:
             return np.empty(array.shape, array.dtype)
-        if array.nbytes > _PIECE_BYTES:  # CuPy's pool would keep that much pinned for good
+        if array.nbytes > PIECE_BYTES:  # CuPy's pool would keep that much pinned for good
             return array.get()
         return array.get(out=self._pinned(array.shape, array.dtype))
 
@@ -48,13 +48,12 @@ class Gpu(Device):
             sparse = library.load("cupyx.scipy.sparse")
             if isinstance(X, self.xp.ndarray) or sparse.issparse(X):
                 return X
+            _require_indices(X)
             return (sparse.csc_matrix if X.format == "csc" else sparse.csr_matrix)(X)
         if lies_by_columns(X):
             return self.upload(X.T).T
         copy = self.xp.empty(X.shape, X.dtype)
-        step = max(1, _PIECE_BYTES // max(1, X.shape[1] * X.itemsize))
-        for start in range(0, len(X) if X.size else 0, step):
-            copy[start : start + step].set(np.ascontiguousarray(X[start : start + step]))
+        deque(send(X, copy), 0)
         return copy
 
     def spare_bytes(self, X: Any) -> int:
@@ -127,10 +126,15 @@ def open_gpu(index: int | None = None) -> Gpu:
 
 
 def tried_out(gpu: Device) -> Gpu:
-    """A GPU, once it has run a kernel and each library."""
+    """A GPU, once its kernels and libraries have given the CPU's results."""
     assert isinstance(gpu, Gpu)
     with _explained():
-        _try_out(gpu)
+        faults = _faults(gpu)
+    if faults:
+        raise GpuFaultError(
+            f"{gpu.name} ({gpu.model()}) gives other results than the CPU in {', '.join(faults)}. "
+            "Its driver, CuPy or psfit's kernels are at fault; device='cpu' avoids it"
+        )
     return gpu
 
 
@@ -146,12 +150,20 @@ def _explained() -> Iterator[None]:
 
 
 @cache
-def _try_out(gpu: Gpu) -> None:
+def _faults(gpu: Gpu) -> list[str]:
+    from psfit.kernels.cuda.self_check import faults_of  # it imports SciPy
+
     with gpu.current():
-        square = gpu.put(np.eye(2))
-        sparse = library.load("cupyx.scipy.sparse").csr_matrix(square)
-        vector = sparse @ (gpu.xp.linalg.inv(square) @ square[0])
-        gpu.get(gpu.kernels.logistic_rows(vector, vector)[0])
+        return faults_of(gpu)
+
+
+def _require_indices(X: Any) -> None:
+    """An older CuPy would cut them down to 32 bits without a word."""
+    if max(X.nnz, *X.shape) >= 2**31 and NumpyVersion(library.load("cupy").__version__) < "14.1.0":
+        raise GpuUnavailableError(
+            f"a sparse X of {X.nnz:,} entries needs 64-bit indices, and so CuPy 14.1 or later. "
+            "Upgrade it, or use more ranks"
+        )
 
 
 def adopt(data: Any) -> Any:

@@ -9,6 +9,10 @@ class GpuUnavailableError(RuntimeError):
     """A GPU was asked for, and something that it needs is missing."""
 
 
+class GpuFaultError(GpuUnavailableError):
+    """A GPU runs, but its results are wrong."""
+
+
 def load(name: str) -> Any:
     """A module of CuPy, such as "cupy" or "cupyx.scipy.sparse"."""
     try:

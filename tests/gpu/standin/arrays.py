@@ -56,6 +56,23 @@ class Flags(Mirror):
         return flags
 
 
+class Copy:
+    """From a host buffer, which must not change until the host has waited for the copy."""
+
+    def __init__(self, source, target):
+        self._source, self._target, self._bytes = source, target, source.tobytes()
+
+    def land(self):
+        if self._target is not None:
+            self._target[...], self._target = self._source, None
+
+    def finish(self):
+        self.land()
+        if self._source is not None:
+            assert self._source.tobytes() == self._bytes, "a buffer was reused while being sent"
+            self._source = self._bytes = None
+
+
 class Array(Operand):
     def __init__(self, array, gpu=None):
         MACHINE.hold(array)
@@ -97,12 +114,12 @@ class Array(Operand):
         out[...] = self._a
         return out
 
-    def _our_set(self, source):
+    def _our_set(self, source, stream):
         assert (source.shape, source.dtype) == (self._a.shape, self._a.dtype)
-        assert self._a.flags.forc
-        MACHINE.wait()
+        assert self._a.flags.c_contiguous
         MACHINE.uploads.append(source.nbytes)
-        inner(self)[...] = source
+        MACHINE.busy = True
+        stream._copies.append(Copy(source, inner(self)))
 
     def __dlpack_device__(self):
         return 2, self._gpu

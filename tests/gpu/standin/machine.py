@@ -23,6 +23,8 @@ class Machine:
         #: What a process sees as GPU 0 is this one of the host's.
         self.first_gpu = 0
         self.mpi_is_aware, self.has_nccl, self.nccl_works = False, True, True
+        #: The kernel whose results are to be a little off.
+        self.wrong = None
         self.uploads, self.downloads, self.launches = [], [], Counter()
         #: The GPUs that were ever made current, each of which then holds memory for the process.
         self.contexts = set()

@@ -30,11 +30,38 @@ class Device(Mirror):
         MACHINE.current = self._before
 
 
-class Stream(Mirror):
-    _path, ptr = "cupy.cuda.Stream.null", 0
+class Event(Mirror):
+    _path = "cupy.cuda.Event"
 
     def synchronize(self):
         MACHINE.wait()
+        for copy in self._copies:
+            copy.finish()
+
+
+class Stream(Mirror):
+    """Copies on a stream of their own land only once something waits for them."""
+
+    _path, ptr = "cupy.cuda.Stream", 0
+
+    def __init__(self, non_blocking=False):
+        self._copies = []
+
+    def record(self):
+        event = Event()
+        event._copies = self._copies.copy()
+        return event
+
+    def wait_event(self, event):
+        for copy in event._copies:
+            copy.land()
+
+    def synchronize(self):
+        self.record().synchronize()
+
+
+class CurrentStream(Stream):
+    _path = "cupy.cuda.Stream.null"
 
 
 class Runtime(Mirror):
@@ -56,10 +83,10 @@ class Runtime(Mirror):
 
 
 class Cuda(Mirror):
-    _path, runtime, Device = "cupy.cuda", Runtime(), Device
+    _path, runtime, Device, Stream = "cupy.cuda", Runtime(), Device, Stream
 
     def get_current_stream(self):
-        return Stream()
+        return CurrentStream()
 
 
 class Pool(Mirror):
@@ -89,6 +116,8 @@ class RawModule(Mirror):
             MACHINE.launches[name.split("<")[0]] += 1
             MACHINE.busy = True
             kernel(grid, block, inner(arguments))
+            if name.split("<")[0] == MACHINE.wrong:
+                inner(arguments[-1])[...] *= 1.0001
 
         return launch
 
@@ -100,6 +129,8 @@ class Linalg(Mirror):
 
 class Cupy(Mirror):
     _path, ndarray, RawModule, cuda, linalg = "cupy", Array, RawModule, Cuda(), Linalg()
+
+    __version__ = "14.1.0"
 
     def __getattr__(self, name):
         if name not in _ON_ARRAYS | _CREATING:
