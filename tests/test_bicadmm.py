@@ -1,7 +1,10 @@
 """The solver's settings, limits and reports."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
+from scipy import special
 from sklearn.exceptions import ConvergenceWarning
 
 from psfit import SparseRegressor
@@ -11,6 +14,7 @@ from psfit.problems.first_pass import Specification, build_problem
 from psfit.problems.losses import LOSSES
 from psfit.problems.synthetic import planted
 from psfit.solvers import BiCADMM
+from tests import models
 from tests.truth import assert_same_model, estimator, problem
 
 
@@ -23,6 +27,29 @@ def test_the_bare_iteration_adapts_from_any_penalty(loss, penalty):
     assert model.result_.method == "bicadmm (consensus)"
     assert len(states) < 300
     assert len({(state.rho_c, state.rho_b) for state in states}) > 1
+
+
+@pytest.mark.parametrize("standardize", [True, False])
+@pytest.mark.parametrize("kind", ["squared", "outputs", "logistic"])
+def test_a_wide_shard_takes_exact_proximal_steps(kind, standardize):
+    case, states = models.case(kind, n=30, p=2100, weighted=True), []
+    case.X *= np.linspace(1, 3, 2100)
+    solver = BiCADMM.bare(rho_c=0.02, tol=1e-5, max_iter=25, callback=states.append)
+    with pytest.warns(ConvergenceWarning):
+        case.fit(3, solver=solver, standardize=standardize)
+    assert len({state.rho_c for state in states}) > 1
+    weights, y = case.by_row["sample_weight"], case.y.reshape(30, -1)
+    weights = weights[:, None] / weights.sum()
+    Z = case.X - weights.T @ case.X
+    Z /= (spread := np.sqrt(weights.T @ Z**2))
+    ridge = 0.02 / (np.ones((2100, 1)) if standardize else spread.T**2)
+    if kind == "logistic":
+        Z, ridge = np.c_[np.ones(30), Z], np.r_[[[0]], ridge]
+    for before, after in pairwise(states):
+        x, centre = (v.reshape(len(ridge), -1) for v in (after.x, before.z - before.u))
+        slopes = special.expit(Z @ x) - y if kind == "logistic" else Z @ x - (y - weights.T @ y)
+        gradient = Z.T @ (weights * slopes) + ridge * x + before.rho_c * (x - centre)
+        assert np.abs(gradient).max() < 1e-6
 
 
 def test_the_bare_iteration_ends_on_the_refit_of_its_support():

@@ -27,6 +27,7 @@ def scenario(name, ranks, *arguments):
         ("networks", 4),
         ("every_model", 3),
         ("proofs", 2),
+        ("shared_search", 3),
     ],
 )
 def test_scenario(name, ranks):

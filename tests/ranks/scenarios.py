@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import sys
+import warnings
 from functools import partial
 
 import numpy as np
@@ -365,6 +366,17 @@ def proofs():
             assert model.result_.status == "optimal"
             assert_same_model(model, alone, 1e-6)
             assert_identical_on_all_ranks(model)
+
+
+def shared_search():
+    hard = models.case("squared", n=40, p=300, true=12, correlation=0.9)
+    choices = (psfit.SparseRegressorCV(ks=6, criterion=name) for name in ("cv", "ebic"))
+    for model in (psfit.SparseRegressor(10), *choices):
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            alone = clone(model).fit(hard.X, hard.y)
+            model.set_params(comm="world").fit(**hard.rows(uneven(40)))
+        assert_same_model(model, alone)
+        assert_identical_on_all_ranks(model)
 
 
 def crash_in_the_command():
