@@ -16,7 +16,8 @@ def options(description, agents, picture):
 
 def launch(agent, n_agents):
     """Every agent's result, in rank order, on the first process; None on the others."""
-    if not {"PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"} & set(os.environ):
+    signs = {"PMI_SIZE", "PMIX_RANK", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"}
+    if not signs & set(os.environ):
         return psfit.run_agents(n_agents, agent)
     from mpi4py.MPI import COMM_WORLD
 

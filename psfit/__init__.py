@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from psfit._version import __version__ as __version__
-from psfit.comm.launch import abort_job_on_uncaught_error, launcher_size
+from psfit.comm.launch import abort_job_on_uncaught_error, launched
 
 if TYPE_CHECKING:
     from psfit import losses, plots, solvers
@@ -89,5 +89,5 @@ def __dir__() -> list[str]:
 
 
 # A rank can fail before its first call into psfit, while the others already wait in theirs.
-if launcher_size() > 1:
+if launched():
     abort_job_on_uncaught_error()

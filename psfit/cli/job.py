@@ -11,7 +11,7 @@ from psfit.cli.reading import reading_of
 from psfit.cli.settings import checkpoint_of, settings_of
 from psfit.cli.terminal import note
 from psfit.comm.base import Communicator
-from psfit.comm.launch import launcher_size
+from psfit.comm.launch import launched
 from psfit.comm.mpi import connect
 from psfit.estimators.checkpoints import Checkpoint, require_usable
 from psfit.estimators.preparing import training
@@ -25,7 +25,7 @@ from psfit.solvers.meter import Meter
 
 def ranks() -> Communicator:
     """Those that the launcher started."""
-    return connect("world" if launcher_size() > 1 else None)
+    return connect("world" if launched() else None)
 
 
 @contextmanager

@@ -5,12 +5,10 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from functools import cache
 from types import TracebackType
 
-# SLURM_NTASKS is no guide: it is also set in a batch script that starts a single process.
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _SHARED = "_psfit_raised_on_every_rank"
 
 
@@ -26,19 +24,63 @@ class TerminatedError(Exception):
 termination = threading.Event()
 
 
-def _from_launcher(names: tuple[str, ...], default: int) -> int:
-    values = (os.environ.get(name, "") for name in names)
-    return next((int(value) for value in values if value.isdigit()), default)
+def _number(name: str) -> int | None:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdigit() else None
+
+
+def _at_a_prompt() -> bool:
+    """Whether the shell of `srun --pty` started this process, which then has no peers.
+
+    SLURM_PTY_PORT alone does not tell, since the tasks of an srun typed there inherit it. But only
+    a task with the terminal leads a session, and a shell gives each command a group of its own.
+    """
+    task = _number("SLURM_TASK_PID")
+    with suppress(OSError):  # a container may hide the task
+        if task and "SLURM_PTY_PORT" in os.environ:
+            return os.getsid(task) == task != os.getpgrp()
+    return False
+
+
+def _placement() -> tuple[int, int | None] | None:
+    """The rank, and the number of ranks if the launcher tells it; None without a launcher."""
+    pmi, slurm = ("PMI_RANK", "PMI_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+    # A launcher within an allocation passes Slurm's variables on, so its own come first.
+    launchers = [("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")]
+    launchers += [pmi] * ("MPI_LOCALNRANKS" in os.environ)  # MPICH's
+    rank = _number("PMIX_RANK")
+    by_pmix = rank is not None and not os.environ.get("PMIX_NAMESPACE", "").startswith("slurm.")
+    if not by_pmix and not _at_a_prompt():
+        # SLURM_NTASKS is no guide: it is also set in a batch script that starts a single process.
+        launchers += [pmi, slurm]
+    for rank_name, size_name in launchers:
+        if size := _number(size_name):
+            return _number(rank_name) or 0, size
+    return (rank or 0, None) if by_pmix else None
+
+
+def launched() -> bool:
+    """Whether a launcher may have started other ranks. Under PMIx only MPI can say how many."""
+    placement = _placement()
+    return placement is not None and placement[1] != 1
 
 
 def launcher_size() -> int:
-    """How many ranks the launcher started; 1 without a launcher."""
-    return _from_launcher(_SIZE_VARIABLES, 1)
+    """How many ranks the launcher is known to have started; 1 without a launcher."""
+    rank, size = _placement() or (0, 1)
+    return size or rank + 1
 
 
 def launcher_rank() -> int:
     """This process's rank according to the launcher; 0 without one."""
-    return _from_launcher(_RANK_VARIABLES, 0) if launcher_size() > 1 else 0
+    return (_placement() or (0, 1))[0]
+
+
+def leave_the_shells_step() -> None:
+    """At the prompt of `srun --pty`, keep MPI from waiting for the other tasks, which have left."""
+    if _at_a_prompt() and _placement() is None:
+        for name in [name for name in os.environ if name.startswith(("PMI_", "PMIX_"))]:
+            del os.environ[name]
 
 
 def mark_shared(error: BaseException) -> BaseException:
@@ -76,7 +118,7 @@ def abort_job_on_uncaught_error() -> None:
             time.sleep(3)  # rank 0 reports and aborts first, unless it has caught the error
         report(kind, error, trace)
         abort_job(1)
-        if launcher_size() > 1 and "mpi4py.MPI" not in sys.modules:
+        if launched() and "mpi4py.MPI" not in sys.modules:
             # The others may wait in MPI's start-up, which a launcher ends only after a signal.
             _flush()
             signal.signal(signal.SIGTERM, signal.SIG_DFL)

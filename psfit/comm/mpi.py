@@ -2,6 +2,7 @@
 
 import operator
 import pickle
+import sys
 from collections import Counter
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from psfit.comm.launch import (
     MPIUnavailableError,
     abort_job_on_uncaught_error,
     launcher_size,
+    leave_the_shells_step,
     mark_shared,
 )
 from psfit.comm.levels import TwoLevels, split_by_node
@@ -33,6 +35,8 @@ _FIRST_BYTES, _LENGTH_BYTES = 1024, 8
 
 def load_mpi() -> Any:
     """Start MPI and return ``mpi4py.MPI``."""
+    if "mpi4py.MPI" not in sys.modules:
+        leave_the_shells_step()
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -63,9 +67,10 @@ def connect(comm: Any) -> Communicator:
         if comm.size == 1 and launcher_size() > 1:
             raise mark_shared(
                 MPIUnavailableError(
-                    f"the launcher started {launcher_size()} ranks, but each is alone in "
+                    "the launcher started several ranks, but each is alone in "
                     f"{library_name()}. The launcher belongs to another MPI: use the mpirun "
-                    "that came with this library (`psfit doctor` shows both)"
+                    "that came with this library (`psfit doctor` shows both), or give srun the "
+                    "library's --mpi, which is pmix for Open MPI and pmi2 for MPICH"
                 )
             )
     elif not hasattr(comm, "Allreduce"):
