@@ -3,14 +3,26 @@
 import ctypes
 import logging
 import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from psfit.comm.base import Communicator, GpuSums
+from psfit.comm.messages import pieces
 from psfit.kernels.host import Device
 
 _VARIABLE = "PSFIT_GPU_SUMS"
 _WAYS = ("nccl", "mpi", "host")
-_QUERIES = "MPIX_Query_cuda_support", "MPIX_Query_rocm_support", "MPIX_Query_hip_support"
+_TIMEOUT_VARIABLE, _TIMEOUT = "PSFIT_NCCL_TIMEOUT", "60"
+# While NCCL starts, the ranks ask each other this often whether one has failed.
+_ROLL_CALL_SECONDS = 0.5
+# MPICH's MPIX_GPU_SUPPORT_CUDA and MPIX_GPU_SUPPORT_HIP.
+_MPICH_CUDA, _MPICH_HIP = 0, 2
 # Starting NCCL takes about a second, so the same processes on the same GPUs do it once.
 _started: dict[tuple[Any, ...], "NcclSums | None"] = {}
 
@@ -21,17 +33,25 @@ class NcclSums:
     name = "NCCL"
     waits = False
 
-    def __init__(self, nccl: Any, comm: Communicator, device: Device) -> None:
+    def __init__(self, nccl: Any, comm: Communicator, device: Device, timeout: float) -> None:
         self._nccl, self._cuda, token = nccl, device.xp.cuda, None
         with comm.agreed():
             token = None if comm.rank else nccl.get_unique_id()
-        token = comm.broadcast(token)
-        with comm.agreed():
-            self._ranks = nccl.NcclCommunicator(comm.size, token, comm.rank)
-        with comm.agreed():  # NCCL connects only when it is first used
+        token, deadline = comm.broadcast(token), time.monotonic() + timeout
+
+        def try_a_sum() -> None:  # NCCL connects only when it is first used
             self.sum(trial := device.xp.ones(1), to_root=False)
             if device.get(trial)[0] != comm.size:
                 raise RuntimeError("a trial sum came out wrong")
+
+        joined = _on_a_thread(device, lambda: nccl.NcclCommunicator(comm.size, token, comm.rank))
+        try:
+            self._ranks = _awaited(joined, comm, deadline)
+            _awaited(_on_a_thread(device, try_a_sum), comm, deadline)
+        except BaseException:
+            # A trial that waits for a failed rank would hold up the stream for good.
+            _on_a_thread(device, lambda: joined.result().abort())
+            raise
 
     def sum(self, array: Any, to_root: bool) -> None:
         nccl, address, stream = self._nccl, array.data.ptr, self._cuda.get_current_stream().ptr
@@ -40,6 +60,42 @@ class NcclSums:
             self._ranks.reduce(*arguments, 0, stream)
         else:
             self._ranks.allReduce(*arguments, stream)
+
+
+def _on_a_thread(device: Device, call: Callable[[], Any]) -> Future[Any]:
+    """For a call that may never return. An executor's thread would keep the process from ending."""
+    future: Future[Any] = Future()
+    gpu = device.xp.cuda.Device(device.xp.cuda.runtime.getDevice())
+
+    def work() -> None:
+        try:
+            gpu.use()  # for good: going back to GPU 0 would give this rank a context there
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name="psfit-nccl", daemon=True).start()
+    return future
+
+
+def _awaited(future: Future[Any], comm: Communicator, deadline: float) -> Any:
+    """The result once every rank has one; or any rank's error or delay, on all. Collective."""
+    while True:
+        with comm.agreed():
+            if done := bool(wait([future], _ROLL_CALL_SECONDS).done):
+                future.result()
+            elif time.monotonic() > deadline:
+                raise RuntimeError(f"NCCL did not start in the time that {_TIMEOUT_VARIABLE} gives")
+        if comm.sum(np.array([float(done)]))[0] == comm.size:
+            return future.result()
+
+
+def _timeout() -> float:
+    given = os.environ.get(_TIMEOUT_VARIABLE) or _TIMEOUT
+    with suppress(ValueError):
+        if float(given) > 0:
+            return float(given)
+    raise ValueError(f"{_TIMEOUT_VARIABLE} must be a positive number of seconds, not {given!r}")
 
 
 class AwareMPISums:
@@ -53,12 +109,13 @@ class AwareMPISums:
 
     def sum(self, array: Any, to_root: bool) -> None:
         self._gpu.wait()
-        if not to_root:
-            self._ranks.Allreduce(self._mpi.IN_PLACE, array)
-        elif self._ranks.rank:
-            self._ranks.Reduce(array, None)
-        else:
-            self._ranks.Reduce(self._mpi.IN_PLACE, array)
+        for piece in pieces(array):
+            if not to_root:
+                self._ranks.Allreduce(self._mpi.IN_PLACE, piece)
+            elif self._ranks.rank:
+                self._ranks.Reduce(piece, None)
+            else:
+                self._ranks.Reduce(self._mpi.IN_PLACE, piece)
 
 
 def mpi_is_gpu_aware(mpi: Any, hip: bool) -> bool:
@@ -67,8 +124,13 @@ def mpi_is_gpu_aware(mpi: Any, hip: bool) -> bool:
         shared = ctypes.CDLL(mpi.__file__)
     except OSError:
         return False
-    queries = _QUERIES[1:] if hip else _QUERIES[:1]
-    return any(hasattr(shared, query) and getattr(shared, query)() == 1 for query in queries)
+    # MPICH 3.4, on which Cray's is built, has Open MPI's query too, but fails an assertion in it.
+    if query := getattr(shared, "MPIX_GPU_query_support", None):
+        supported = ctypes.c_int(0)
+        error = query(_MPICH_HIP if hip else _MPICH_CUDA, ctypes.byref(supported))
+        return not error and bool(supported.value)
+    query = getattr(shared, "MPIX_Query_rocm_support" if hip else "MPIX_Query_cuda_support", None)
+    return query is not None and query() == 1
 
 
 def choose_gpu_sums(comm: Communicator, mpi: Any, ranks: Any, device: Device) -> GpuSums | None:
@@ -78,7 +140,7 @@ def choose_gpu_sums(comm: Communicator, mpi: Any, ranks: Any, device: Device) ->
     """
     able, nccl = {"host"}, None
     with comm.agreed():
-        wanted = os.environ.get(_VARIABLE)
+        wanted, timeout = os.environ.get(_VARIABLE), _timeout()
         if wanted and wanted not in _WAYS:
             raise ValueError(f"{_VARIABLE} must be one of {', '.join(_WAYS)}, not {wanted!r}")
         if device.is_gpu:
@@ -101,15 +163,17 @@ def choose_gpu_sums(comm: Communicator, mpi: Any, ranks: Any, device: Device) ->
     members = tuple(report[2:] for report in reports)
     if "nccl" in able and wanted in (None, "", "nccl"):
         if members not in _started or (wanted and not _started[members]):
-            _started[members] = _start_nccl(nccl, comm, device, required=bool(wanted))
+            _started[members] = _start_nccl(nccl, comm, device, timeout, required=bool(wanted))
         if _started[members]:
             return _started[members]
     return AwareMPISums(mpi, ranks, device) if "mpi" in able and wanted != "host" else None
 
 
-def _start_nccl(nccl: Any, comm: Communicator, device: Device, required: bool) -> NcclSums | None:
+def _start_nccl(
+    nccl: Any, comm: Communicator, device: Device, timeout: float, required: bool
+) -> NcclSums | None:
     try:
-        return NcclSums(nccl, comm, device)
+        return NcclSums(nccl, comm, device, timeout)
     except RuntimeError as error:
         if required:
             raise

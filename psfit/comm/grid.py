@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from psfit.comm.base import Communicator, Subgroup
+from psfit.comm.base import Communicator, Links, Subgroup
 from psfit.comm.levels import TwoLevels, leaders_of, split_by_node
 from psfit.comm.mpi import connect
 from psfit.kernels.arrays import Floats
@@ -116,6 +116,9 @@ class GridCommunicator(Communicator):
 
     def nodes(self) -> list[int]:
         return self._world.nodes()
+
+    def links(self, neighbours: list[int]) -> Links:
+        return self._world.links(neighbours)
 
     def use_device(self, device: Device) -> None:
         for part, takes_part in ((self.node.comm, True), (self._leaders, self._leads)):

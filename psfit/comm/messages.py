@@ -1,4 +1,4 @@
-"""Pickles in which a long array costs only as much as it says.
+"""Pickles in which a long array costs only as much as it says, and pieces that MPI can count.
 
 A model is a few coefficients among zeros, and a request names long runs of columns. Written out,
 either would grow with the number of features.
@@ -13,6 +13,16 @@ import numpy as np
 from psfit.kernels.arrays import Indices
 
 _LONG = 128
+#: Before its version 4, which Open MPI 5 does not follow, MPI counts in 32 bits.
+MOST_BYTES = 1 << 30
+
+
+def pieces(array: Any) -> list[Any]:
+    """Views of a contiguous array on either device, each short enough for one call of MPI."""
+    if array.nbytes <= MOST_BYTES:
+        return [array]
+    flat, step = array.ravel(), MOST_BYTES // array.itemsize
+    return [flat[start : start + step] for start in range(0, flat.size, step)]
 
 
 def packed(value: Any) -> bytes:

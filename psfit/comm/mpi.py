@@ -1,6 +1,5 @@
 """Ranks connected by MPI, which starts only when it is asked for."""
 
-import operator
 import pickle
 import sys
 from collections import Counter
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from psfit.comm import messages
 from psfit.comm.base import Communicator, Links
 from psfit.comm.clock import BULK_BYTES
 from psfit.comm.gpu_sums import choose_gpu_sums
@@ -22,7 +22,7 @@ from psfit.comm.launch import (
     mark_shared,
 )
 from psfit.comm.levels import TwoLevels, split_by_node
-from psfit.comm.messages import packed
+from psfit.comm.messages import packed, pieces
 from psfit.kernels import threads
 from psfit.kernels.arrays import Floats
 from psfit.kernels.host import Device
@@ -90,6 +90,8 @@ class _Splits:
     #: The ranks on this host, and for every rank the lowest on its own.
     host: Any
     nodes: list[int]
+    #: A duplicate, on which messages between two ranks cannot be mistaken for the user's.
+    private: Any
     by_colours: dict[tuple[int, ...], Any] = field(default_factory=dict)
 
     @classmethod
@@ -97,17 +99,25 @@ class _Splits:
         """Collective, the first time."""
         if (splits := comm.Get_attr(_splits_key())) is None:
             host = comm.Split_type(load_mpi().COMM_TYPE_SHARED, comm.rank)
-            comm.Set_attr(_splits_key(), splits := cls(host, comm.allgather(host.bcast(comm.rank))))
+            splits = cls(host, comm.allgather(host.bcast(comm.rank)), _unlimited(comm.Dup()))
+            comm.Set_attr(_splits_key(), splits)
         return splits
 
     def free(self) -> None:
-        for part in (self.host, *self.by_colours.values()):
+        for part in (self.host, self.private, *self.by_colours.values()):
             part.Free()
 
 
 @cache
 def _splits_key() -> int:
     return load_mpi().Comm.Create_keyval(delete_fn=lambda comm, key, splits: splits.free())
+
+
+def _unlimited(comm: Any) -> Any:
+    """The same communicator, whose pickles may exceed 2 GiB."""
+    from mpi4py.util import pkl5
+
+    return pkl5.Intracomm(comm)
 
 
 class MPICommunicator(Communicator):
@@ -128,13 +138,15 @@ class MPICommunicator(Communicator):
 
     def _sum_in_place(self, array: Any) -> Any:
         with self._summing(array):
-            self._comm.Allreduce(self._mpi.IN_PLACE, array)
+            for piece in pieces(array):
+                self._comm.Allreduce(self._mpi.IN_PLACE, piece)
         return array
 
     def sum_to_root(self, array: Floats) -> Floats:
         array = np.ascontiguousarray(array, dtype=np.float64)
         with self._summing(array):
-            self._comm.Reduce(*((array, None) if self.rank else (self._mpi.IN_PLACE, array)))
+            for piece in pieces(array):
+                self._comm.Reduce(*((piece, None) if self.rank else (self._mpi.IN_PLACE, piece)))
         return array
 
     def _summing(self, array: Floats) -> AbstractContextManager[None]:
@@ -145,28 +157,53 @@ class MPICommunicator(Communicator):
         return self.clock.exchange(bulk=bulk)
 
     def broadcast(self, value: T) -> T:
-        payload, room = packed(value) if self.rank == 0 else b"", _FIRST_BYTES - _LENGTH_BYTES
+        payload = b"" if self.rank else packed(value)
         self.count(len(payload))
+        return self._spread(value, payload)
+
+    def _spread(self, value: T, payload: bytes) -> T:
+        room = _FIRST_BYTES - _LENGTH_BYTES
         first = bytearray(len(payload).to_bytes(_LENGTH_BYTES) + payload[:room].ljust(room))
         with self.clock.exchange():
             self._comm.Bcast(first)
         if (size := int.from_bytes(first[:_LENGTH_BYTES])) <= room:
             return pickle.loads(first[_LENGTH_BYTES:]) if self.rank else value
         with self.clock.exchange(bulk=size > BULK_BYTES):
-            self._comm.Bcast(whole := bytearray(size) if self.rank else payload)
+            whole = self._bytes_of(0, payload, size)
         return pickle.loads(whole) if self.rank else value
 
+    def _bytes_of(self, root: int, payload: bytes, size: int) -> Any:
+        """The payload of `root`, whose size every rank knows."""
+        whole = np.frombuffer(payload, np.uint8) if self.rank == root else np.empty(size, np.uint8)
+        for piece in pieces(whole):
+            self._comm.Bcast(piece, root)
+        return whole
+
     def collect(self, value: T) -> list[T]:
-        payload = packed(value)
+        payload, sizes = packed(value), np.empty(self.size, np.int64)
         self.count(len(payload))
         with self.clock.exchange():
-            payloads = self._comm.allgather(payload)
-        return list(map(pickle.loads, payloads))
+            self._comm.Allgather(np.array([len(payload)], np.int64), sizes)
+            if (ends := sizes.cumsum())[-1] > messages.MOST_BYTES:
+                parts = [
+                    self._bytes_of(root, payload, size) for root, size in enumerate(map(int, sizes))
+                ]
+            else:
+                self._comm.Allgatherv(payload, (whole := np.empty(ends[-1], np.uint8), sizes))
+                parts = [whole[end - size : end] for end, size in zip(ends, sizes, strict=True)]
+        return list(map(pickle.loads, parts))
 
     def union(self, items: set[T]) -> set[T]:
         self.count(len(packed(items)))
-        with self.clock.exchange():
-            return self._comm.allreduce(items, operator.or_)  # merged up a tree
+        private, merged, step = _Splits.of(self._comm).private, set(items), 1
+        with self.clock.exchange():  # merged up a binomial tree
+            while step < self.size and not self.rank & step:
+                if self.rank + step < self.size:
+                    merged |= private.recv(source=self.rank + step)
+                step *= 2
+            if self.rank:
+                private.send(merged, self.rank - step)
+        return self._spread(merged, b"" if self.rank else packed(merged))
 
     def nodes(self) -> list[int]:
         return list(_Splits.of(self._comm).nodes)
@@ -181,15 +218,19 @@ class MPICommunicator(Communicator):
         self.gpu_sums = choose_gpu_sums(self, self._mpi, self._comm, device)
 
     def links(self, neighbours: list[int]) -> Links:
-        graph = self._comm.Create_dist_graph_adjacent(neighbours, neighbours, reorder=False)
+        private = _unlimited(self._comm.Dup())
         self.count(0)
 
-        def exchange(messages: list[bytes]) -> list[bytes]:
-            self.count(sum(map(len, messages)))
+        def exchange(outgoing: list[bytes]) -> list[bytes]:
+            self.count(sum(map(len, outgoing)))
             with self.clock.exchange():
-                return graph.neighbor_alltoall(messages)
+                sending = [private.isend(*pair) for pair in zip(outgoing, neighbours, strict=True)]
+                arrived = [private.recv(source=other) for other in neighbours]
+                for request in sending:
+                    request.wait()
+            return arrived
 
-        return Links(exchange, graph.Free)
+        return Links(exchange, private.Free)
 
     def share_of_cores(self) -> int:
         # A core is split among the ranks that may use it, so pinned ranks keep all of theirs.

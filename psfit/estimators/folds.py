@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from psfit.comm.star import gather, scatter
 from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats
 
@@ -15,7 +16,7 @@ def folds(ready: Training, cv: Any, groups: Any) -> list[tuple[Floats, Floats]]:
     """For each fold, how often each of this rank's rows is trained and tested on. Collective.
 
     A number of folds needs only counts of rows. Otherwise rank 0 runs the splitter, on the targets
-    and groups of all rows.
+    and groups of all rows, and sends each rank its own part.
     """
     comm, target, (rows, n) = ready.comm, ready.target, ready.own_rows()
     with comm.agreed():
@@ -29,13 +30,19 @@ def folds(ready: Training, cv: Any, groups: Any) -> list[tuple[Floats, Floats]]:
     )
     if counted and groups is None and (own := _dealt(ready, 5 if cv is None else int(cv))):
         return own
-    y = np.zeros(n)
-    if _has_kinds(ready) or not counted:
-        y = np.concatenate(comm.by_shard(target.y.T if target.codes is None else target.codes)[0])
-    groups = None if groups is None else np.concatenate(comm.by_shard(groups)[0])
+    y = target.y.T if target.codes is None else target.codes
+    sent = gather(comm, (rows, y if _has_kinds(ready) or not counted else None, groups))
+    shares = []
     with comm.agreed():
-        splits = [] if comm.rank else _split(cv, y, groups, stratified=_has_kinds(ready))
-    return [(train[rows], test[rows]) for train, test in comm.broadcast(splits)]
+        if comm.rank == 0:
+            # The ranks of a grid's node hold the same rows, and need not be consecutive.
+            shards = {(own.start, own.stop): rest for own, *rest in sent}
+            ys, labels = zip(*(shards[bounds] for bounds in sorted(shards)), strict=True)
+            y = np.zeros(n) if ys[0] is None else np.concatenate(ys)
+            groups = None if groups is None else np.concatenate(labels)
+            splits = _split(cv, y, groups, stratified=_has_kinds(ready))
+            shares = [[(train[own], test[own]) for train, test in splits] for own, _, _ in sent]
+    return scatter(comm, shares)
 
 
 def _dealt(ready: Training, count: int) -> list[tuple[Floats, Floats]]:
