@@ -108,8 +108,9 @@ class AwareMPISums:
         self._mpi, self._ranks, self._gpu = mpi, ranks, gpu
 
     def sum(self, array: Any, to_root: bool) -> None:
+        views = pieces(array)
         self._gpu.wait()
-        for piece in pieces(array):
+        for piece in views:
             if not to_root:
                 self._ranks.Allreduce(self._mpi.IN_PLACE, piece)
             elif self._ranks.rank:

@@ -2,7 +2,9 @@
 
 import os
 import sys
+import time
 from importlib.util import find_spec
+from itertools import product
 
 import numpy as np
 import pytest
@@ -12,10 +14,12 @@ from sklearn.exceptions import ConvergenceWarning
 
 import psfit
 from psfit.cli import main
-from psfit.comm import gpu_sums
+from psfit.comm import gpu_sums, messages
+from psfit.comm.mpi import connect
 from psfit.kernels.cuda import gpu, library
 from psfit.solvers import BiCADMM
 from psfit.solvers.bicadmm.iteration import Iteration
+from tests.gpu.standin import nccl
 from tests.gpu.standin.machine import MACHINE
 from tests.gpu.standin.modules import MODULES
 from tests.gpu.standin.names import require_in_cupy
@@ -107,6 +111,44 @@ def errors():
         os.environ["PSFIT_GPU_SUMS"] = wanted
         with pytest.raises((RuntimeError, ValueError), match=message):
             model.fit(X, y)
+
+
+def nccl_in_trouble_on_one_rank():
+    X, y = problem("squared")
+    alone, rows = estimator("squared", 4).fit(X, y), uneven(120)
+    model = clone(alone).set_params(device="cuda", comm=WORLD)
+    MACHINE.reset(SIZE)
+    for stage, fault, victim in product(("summing", "joining"), ("fails", "hangs"), (0, SIZE - 1)):
+        nccl.FAULTS = {stage: fault} if victim == RANK else {}
+        # A failure must not wait for the deadline, which here lies beyond the test's own.
+        os.environ["PSFIT_NCCL_TIMEOUT"] = "1" if fault == "hangs" else "1000"
+        gpu_sums._started.clear()
+        assert_same_model(model.fit(X[rows], y[rows]), alone)
+        assert list(gpu_sums._started.values()) == [None]
+        while nccl.OPEN:
+            time.sleep(0.01)
+        cause = "PSFIT_NCCL_TIMEOUT" if fault == "hangs" else f"rank {victim}: NCCL_ERROR_SYSTEM"
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PSFIT_GPU_SUMS", "nccl")
+            with pytest.raises(RuntimeError, match=cause):
+                model.fit(X[rows], y[rows])
+    nccl.SHUT_DOWN.set()  # a rank that hangs in joining stays so, and must still be able to exit
+    os.environ["PSFIT_NCCL_TIMEOUT"] = "soon" if RANK == 1 else "5"
+    with pytest.raises(ValueError, match="rank 1: PSFIT_NCCL_TIMEOUT must be a positive number"):
+        model.fit(X[rows], y[rows])
+    while WORLD.iprobe():  # MPICH cannot end with the stand-in's unanswered messages
+        WORLD.recv()
+
+
+def aware_sums_in_pieces():
+    MACHINE.reset(SIZE)
+    MACHINE.mpi_is_aware, messages.MOST_BYTES, os.environ["PSFIT_GPU_SUMS"] = True, 56, "mpi"
+    comm, device, numbers = connect(WORLD), gpu.open_gpu(RANK), np.arange(30.0).reshape(5, 6)
+    comm.use_device(device)
+    assert [piece.size for piece in messages.pieces(device.put(numbers))] == [7, 7, 7, 7, 2]
+    for to_root in (False, True):
+        total = device.get(comm.sum_in_place(device.put(numbers), to_root=to_root))
+        assert (to_root and RANK) or np.array_equal(total, SIZE * numbers)
 
 
 def grid_of_gpus():
