@@ -18,6 +18,8 @@ _TWO_NODES = {"MPIR_CVAR_NUM_CLIQUES": "2"}
 _OPEN_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "PRTE_ALLOW_RUN_AS_ROOT": "1",
+    "PRTE_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
@@ -44,10 +46,17 @@ def in_namespaces(*kinds):
     return unshare
 
 
-def on_two_hosts():
-    """Options of `run` that put the even and the odd ranks on two hosts with a network between."""
-    helper = sys.executable, "-m", "tests.ranks.two_hosts"
+def on_hosts(count, delay=0.0):
+    """Options of `run` that deal the ranks to hosts, between which a packet takes `delay` s."""
+    if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
+        pytest.skip("this machine gives no virtual network devices")
+    helper = sys.executable, "-m", "tests.ranks.two_hosts", count, delay
     return {"under": [*in_namespaces("--net", "--uts"), *helper]}
+
+
+def on_two_hosts():
+    """The even and the odd ranks on two hosts with a network between."""
+    return on_hosts(2)
 
 
 def on_two_nodes():

@@ -1,10 +1,12 @@
-"""What a cluster does to a job: several hosts, signals and full disks."""
+"""What a cluster does to a job: launchers, several hosts, long messages, signals and full disks."""
 
 import json
 import os
+import re
 import signal
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -36,14 +38,67 @@ def answer(job):
     return json.JSONDecoder().raw_decode(job.stdout[job.stdout.index("{") :])[0]
 
 
-def test_a_fit_across_two_hosts(command, data):
+def assert_same_answer(found, expected):
+    assert found["features"] == expected["features"]
+    assert_allclose(found["coef"], expected["coef"], rtol=1e-8)
+
+
+@pytest.mark.parametrize(("count", "delay"), [(2, 0), (4, 0.001)], ids=["two_hosts", "four_hosts"])
+def test_a_fit_across(command, data, count, delay):
     options = "fit", data, "-k", 6, "--json", "--profile"
-    job = launching.psfit(*options, ranks=2, **launching.on_two_hosts())
-    found, alone = answer(job), json.loads(command(*options).out)
-    assert [rank["host"] for rank in found["profile"]] == ["first", "second"]
+    job = launching.psfit(*options, ranks=count, **launching.on_hosts(count, delay))
+    found = answer(job)
+    assert [rank["host"] for rank in found["profile"]] == [f"host{i}" for i in range(count)]
     assert int(job.stderr.split()[-1]) > found["profile"][1]["bytes"]
-    assert found["features"] == alone["features"]
-    assert_allclose(found["coef"], alone["coef"], rtol=1e-8)
+    assert_same_answer(found, json.loads(command(*options).out))
+
+
+def test_the_delay_between_four_hosts_is_real():
+    code = """if True:
+        import itertools, timeit
+        from mpi4py.MPI import COMM_WORLD as world
+        trips = []
+        for one, other in itertools.combinations(range(4), 2):
+            if world.rank == one:
+                trips += timeit.repeat(lambda: world.sendrecv(0, other, source=other), number=1)
+            for _ in range(5 * (world.rank == other)):
+                world.send(world.recv(source=one), one)
+        if trips := world.reduce(trips):
+            print(min(trips))
+    """
+    job = launching.run("-c", code, ranks=4, timeout=60, **launching.on_hosts(4, 0.02))
+    assert float(job.stdout) >= 0.04
+
+
+def test_prterun_gives_the_model_that_mpirun_gives(data):
+    prterun = Path(launching.launcher()).with_name("prterun")
+    if not prterun.exists():
+        pytest.skip("prterun comes with Open MPI 5")
+    options = "fit", data, "-k", 6, "--json"
+    job = launching.psfit(*options, under=[prterun, "-n", 2])
+    assert job.stdout.count("n_ranks") == 1
+    assert answer(job)["n_ranks"] == 2
+    assert_same_answer(answer(job), answer(launching.psfit(*options, ranks=2)))
+    assert answer(launching.psfit(*options, under=[prterun, "-n", 1]))["n_ranks"] == 1
+
+
+def test_a_rank_known_only_to_pmix_does_not_fit_alone(data):
+    job = launching.psfit("fit", data, "-k", 2, env={"PMIX_RANK": "1"})
+    assert job.returncode != 0
+    assert not job.stdout
+    # MPICH refuses to start, and Open MPI starts alone.
+    assert re.search("launcher (not compatible|belongs to another MPI)", job.stderr)
+
+
+@pytest.mark.parametrize(
+    ("length", "piece", "ranks"),
+    [(5000, [64], 5), (5000, [], 3), pytest.param(2**31 + 2**20, [], 2, marks=pytest.mark.large)],
+    ids=["in_pieces", "in_one_piece", "over_2_gib"],
+)
+def test_long_messages(length, piece, ranks):
+    job = launching.run("-m", "tests.ranks.long_messages", length, *piece, ranks=ranks, timeout=600)
+    assert job.returncode == 0, job.stderr
+    assert "all ranks passed" in job.stdout
 
 
 @pytest.mark.parametrize("name", JOBS)
