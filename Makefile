@@ -7,7 +7,8 @@ ACTIVE_PATH := $(PATH)
 # The launcher starts its helpers by name.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo test test-quick test-openmpi lint docs check-wheel check-installs bench gpu-check lock
+.PHONY: setup demo test test-quick test-openmpi test-large test-slurm lint docs
+.PHONY: check-wheel check-installs bench gpu-check lock
 
 setup: $(VENV)/.installed
 
@@ -32,7 +33,7 @@ demo: setup
 # Waiting ranks spin, so the tests that start them get the machine to themselves.
 test: $(VENV)/.torch
 	OPENBLAS_NUM_THREADS=1 "$(BIN)/python" -m pytest -m "not mpi and not gpu" --numprocesses 2 --dist worksteal
-	"$(BIN)/python" -m pytest -m "mpi and not gpu"
+	"$(BIN)/python" -m pytest -m "mpi and not gpu and not large"
 
 QUICK := awkward_inputs bicadmm design estimators hard_numerics interface losses optimality proofs stored
 test-quick: setup
@@ -43,9 +44,18 @@ $(VENV)/openmpi/.installed: | $(VENV)/.installed
 	"$(BIN)/python" -m pip install --quiet --prefix $(VENV)/openmpi "openmpi==5.0.11"
 	touch $@
 
+OPEN_MPI := $(abspath $(VENV))/openmpi
+ON_OPEN_MPI := MPI4PY_LIBMPI="$(OPEN_MPI)/lib/libmpi.so.40" PSFIT_MPIRUN="$(OPEN_MPI)/bin/mpirun"
 test-openmpi: $(VENV)/.torch $(VENV)/openmpi/.installed
-	MPI4PY_LIBMPI="$(BIN)/../openmpi/lib/libmpi.so.40" PSFIT_MPIRUN="$(BIN)/../openmpi/bin/mpirun" \
-		"$(BIN)/python" -m pytest -m "mpi and not gpu" -k "$(ONLY)"
+	$(ON_OPEN_MPI) "$(BIN)/python" -m pytest -m "mpi and not gpu and not large" -k "$(ONLY)"
+
+test-large: setup $(VENV)/openmpi/.installed
+	"$(BIN)/python" -m pytest -m large tests/test_clusters.py
+	$(ON_OPEN_MPI) "$(BIN)/python" -m pytest -m large tests/test_clusters.py
+
+test-slurm: setup $(VENV)/openmpi/.installed
+	.ci/install_slurm
+	PSFIT_OPEN_MPI="$(OPEN_MPI)" .ci/with_slurm "$(BIN)/python" -m pytest tests/test_slurm.py
 
 lint: setup
 	"$(BIN)/ruff" check .

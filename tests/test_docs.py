@@ -134,7 +134,8 @@ def test_the_fit_in_a_slurm_script(name, files, command):
     script = (ROOT / "examples" / "slurm" / f"{name}.sbatch").read_text().replace("\\\n", "")
     line = re.search(r"psfit (fit .*)", script)[1]
     assert (
-        "442 rows" in command(*line.replace("shards/", "sites/").replace("cuda", "cpu").split()).out
+        "442 rows"
+        in command(*line.replace("shards/", "sites/").replace('"$device"', "cpu").split()).out
     )
 
 

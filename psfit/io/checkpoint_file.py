@@ -61,7 +61,8 @@ def write_checkpoint(saved: Saved, path: str | os.PathLike[str]) -> None:
 
     header = header_of(FORMAT, VERSION) | vars(saved) | {"entries": plain(saved.entries)}
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(_HEADER, json.dumps(header))
+        # Undated, so that a batch script can tell by a checksum whether a run has added anything.
+        archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header))
         for kind, dtype in _ARRAYS.items():
             with archive.open(kind, "w", force_zip64=True) as member:
                 for array in arrays[kind]:
