@@ -17,7 +17,7 @@ PAGES = {
     for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 }
 # These need a cluster, or would change the environment.
-NOT_RUN = "module load", "python -m venv", "srun", "MPICC=", "CUPY_INSTALL_USE_HIP="
+NOT_RUN = "module load", "python -m venv", "srun", "sbatch", "MPICC=", "CUPY_INSTALL_USE_HIP="
 
 
 def blocks(page, language):

@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -180,17 +181,16 @@ class MPICommunicator(Communicator):
         return whole
 
     def collect(self, value: T) -> list[T]:
-        payload, sizes = packed(value), np.empty(self.size, np.int64)
+        payload, lengths = packed(value), np.empty(self.size, np.int64)
         self.count(len(payload))
         with self.clock.exchange():
-            self._comm.Allgather(np.array([len(payload)], np.int64), sizes)
-            if (ends := sizes.cumsum())[-1] > messages.MOST_BYTES:
-                parts = [
-                    self._bytes_of(root, payload, size) for root, size in enumerate(map(int, sizes))
-                ]
+            self._comm.Allgather(np.array([len(payload)], np.int64), lengths)
+            starts = [0, *accumulate(sizes := lengths.tolist())]
+            if starts[-1] > messages.MOST_BYTES:
+                parts = [self._bytes_of(root, payload, size) for root, size in enumerate(sizes)]
             else:
-                self._comm.Allgatherv(payload, (whole := np.empty(ends[-1], np.uint8), sizes))
-                parts = [whole[end - size : end] for end, size in zip(ends, sizes, strict=True)]
+                self._comm.Allgatherv(payload, (whole := bytearray(starts[-1]), sizes))
+                parts = [memoryview(whole)[start:end] for start, end in pairwise(starts)]
         return list(map(pickle.loads, parts))
 
     def union(self, items: set[T]) -> set[T]:
@@ -218,19 +218,24 @@ class MPICommunicator(Communicator):
         self.gpu_sums = choose_gpu_sums(self, self._mpi, self._comm, device)
 
     def links(self, neighbours: list[int]) -> Links:
-        private = _unlimited(self._comm.Dup())
+        graph = self._comm.Create_dist_graph_adjacent(neighbours, neighbours, reorder=False)
+        # The collective counts all of a rank's messages together, so long ones go on their own.
+        direct, most = _unlimited(graph), messages.MOST_BYTES // self.size
         self.count(0)
 
         def exchange(outgoing: list[bytes]) -> list[bytes]:
             self.count(sum(map(len, outgoing)))
             with self.clock.exchange():
-                sending = [private.isend(*pair) for pair in zip(outgoing, neighbours, strict=True)]
-                arrived = [private.recv(source=other) for other in neighbours]
+                short = graph.neighbor_alltoall([m if len(m) <= most else None for m in outgoing])
+                pairs = zip(outgoing, neighbours, strict=True)
+                sending = [direct.isend(m, other) for m, other in pairs if len(m) > most]
+                pairs = zip(short, neighbours, strict=True)
+                arrived = [direct.recv(source=other) if m is None else m for m, other in pairs]
                 for request in sending:
                     request.wait()
             return arrived
 
-        return Links(exchange, private.Free)
+        return Links(exchange, graph.Free)
 
     def share_of_cores(self) -> int:
         # A core is split among the ranks that may use it, so pinned ranks keep all of theirs.
