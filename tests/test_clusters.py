@@ -87,7 +87,10 @@ def test_a_rank_known_only_to_pmix_does_not_fit_alone(data):
     assert job.returncode != 0
     assert not job.stdout
     # MPICH refuses to start, and Open MPI starts alone.
-    assert re.search("launcher (not compatible|belongs to another MPI)", job.stderr)
+    assert re.search(cause := "launcher (not compatible|belongs to another MPI)", job.stderr)
+    doctor = launching.psfit("doctor", env={"PMIX_RANK": "1"})
+    assert doctor.returncode != 0
+    assert re.search(cause, doctor.stdout + doctor.stderr)
 
 
 @pytest.mark.parametrize(

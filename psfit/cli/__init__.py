@@ -11,7 +11,13 @@ from io import StringIO
 
 from psfit.cli.parser import build_parser
 from psfit.cli.terminal import Notes, note
-from psfit.comm.launch import MPIUnavailableError, abort_job, is_shared, launcher_rank
+from psfit.comm.launch import (
+    MPIUnavailableError,
+    abort_job,
+    is_shared,
+    launcher_rank,
+    reports_a_foreign_launcher,
+)
 from psfit.kernels.cuda.library import GpuUnavailableError
 
 _USER_ERRORS = (ValueError, OSError, MemoryError, MPIUnavailableError, GpuUnavailableError)
@@ -37,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except Exception as error:
         status = 2 if isinstance(error, _USER_ERRORS) else 1
-        if speaks or not (is_shared(error) or isinstance(error, MPIUnavailableError)):
+        foreign = isinstance(error, MPIUnavailableError)
+        if reports_a_foreign_launcher() if foreign else speaks or not is_shared(error):
             if status == 2:
                 note(f"error: {str(error) or type(error).__name__}")
             else:

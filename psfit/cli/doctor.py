@@ -12,7 +12,12 @@ from importlib.metadata import PackageNotFoundError, version
 from psfit import kernels
 from psfit._version import __version__
 from psfit.comm.base import Communicator
-from psfit.comm.launch import MPIUnavailableError, launcher_rank, launcher_size
+from psfit.comm.launch import (
+    MPIUnavailableError,
+    launcher_rank,
+    launcher_size,
+    reports_a_foreign_launcher,
+)
 from psfit.comm.mpi import connect, library_name
 from psfit.kernels import threads
 from psfit.kernels.cuda.gpu import open_gpu
@@ -35,13 +40,14 @@ def run(args: Namespace) -> int:
     _check_threads(comm, facts, fixes)
     _check_kernels(facts, fixes)
     _check_gpus(comm, facts, fixes)
-    if launcher_rank() == 0:
+    apart = comm.size < launcher_size()
+    if reports_a_foreign_launcher() if apart else launcher_rank() == 0:
         for name, fact in facts.items():
             print(f"{name:<10}{printable(fact)}")
         print("\nTo fix:" if fixes else "\nNothing to fix.")
         for fix in fixes:
             print(f"- {printable(fix)}")
-    return int(comm.size < launcher_size())
+    return int(apart)
 
 
 def _version(package: str) -> str:

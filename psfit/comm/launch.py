@@ -76,6 +76,11 @@ def launcher_rank() -> int:
     return (_placement() or (0, 1))[0]
 
 
+def reports_a_foreign_launcher() -> bool:
+    """Whether this rank tells the user. Under PMIx, rank 0 cannot know that it has peers."""
+    return launcher_rank() == 0 or _placement() == (1, None)
+
+
 def leave_the_shells_step() -> None:
     """At the prompt of `srun --pty`, keep MPI from waiting for the other tasks, which have left."""
     if _at_a_prompt() and _placement() is None:
