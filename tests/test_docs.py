@@ -17,7 +17,7 @@ PAGES = {
     for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 }
 # These need a cluster, or would change the environment.
-NOT_RUN = "module load", "python -m venv", "srun", "MPICC=", "CUPY_INSTALL_USE_HIP="
+NOT_RUN = "module load", "python -m venv", "srun", "sbatch", "MPICC=", "CUPY_INSTALL_USE_HIP="
 
 
 def blocks(page, language):
@@ -134,7 +134,8 @@ def test_the_fit_in_a_slurm_script(name, files, command):
     script = (ROOT / "examples" / "slurm" / f"{name}.sbatch").read_text().replace("\\\n", "")
     line = re.search(r"psfit (fit .*)", script)[1]
     assert (
-        "442 rows" in command(*line.replace("shards/", "sites/").replace("cuda", "cpu").split()).out
+        "442 rows"
+        in command(*line.replace("shards/", "sites/").replace('"$device"', "cpu").split()).out
     )
 
 
