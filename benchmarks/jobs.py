@@ -16,21 +16,6 @@ def _share(case, comm):
     return (np.array_split(values, comm.size)[comm.rank].copy() for values in (case.X, case.y))
 
 
-def tall(n, loss, *solvers):
-    from mpi4py.MPI import COMM_WORLD as comm
-
-    case = generated(int(n), 400, 20, loss)
-    (X, y), name, k, reports = _share(case, comm), case.name, case.k, []
-    del case
-    for solver in solvers:
-        model = ESTIMATORS[loss](k, solver=solver, comm=comm, n_threads=1)
-        model.fit(X[:50_000], y[:50_000])  # compile
-        times, _ = repeated(partial(model.fit, X, y), 3, warm=False)
-        report = {"name": name, "times": times, "support": model.get_support(indices=True).tolist()}
-        reports.append(report | vars(model.result_.traffic))
-    return reports if comm.rank == 0 else None
-
-
 def proof(loss, n, p, k, l2, gap, snr):
     from mpi4py.MPI import COMM_WORLD as comm
 

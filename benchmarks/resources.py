@@ -1,4 +1,4 @@
-"""Ranks, growth with size, memory and start-up time."""
+"""Growth with size, memory and start-up time."""
 
 import json
 import subprocess
@@ -33,21 +33,6 @@ def output(*command):
 def job(*arguments, ranks=None, module="jobs"):
     launcher = [SCRIPTS / "mpirun", "-n", str(ranks)] if ranks else []
     return json.loads(output(*launcher, sys.executable, "-m", f"benchmarks.{module}", *arguments))
-
-
-def ranks():
-    header("problem", "loss", "solver", "1 rank", "2 ranks", "speed-up", "rounds", "kB from rank 0")
-    for n, loss, solvers in [
-        (100_000, "squared", ["auto"]),
-        (1_000_000, "squared", ["auto", "bicadmm"]),
-        (1_000_000, "logistic", ["auto"]),
-    ]:
-        runs = (job("tall", str(n), loss, *solvers, ranks=count) for count in (1, 2))
-        for solver, one, two in zip(solvers, *runs, strict=True):
-            assert one["support"] == two["support"]
-            alone, shared = Times(one["times"]), Times(two["times"])
-            times = alone, shared, f"{alone.median / shared.median:.2f}x"
-            row(one["name"], loss, solver, *times, two["rounds"], f"{two['bytes'] / 1e3:.0f}")
 
 
 def growth():

@@ -158,8 +158,15 @@ def test_trouble_with_text_columns(shop):
         model.predict(X.drop(columns="town"))
     with pytest.raises(ValueError, match=r"missing value .* row 4, column 'town'"):
         model.fit(X.assign(town=X["town"].mask(X.index == 4)), y)
-    with pytest.raises(ValueError, match="'hour' of X holds time values"):
-        model.fit(X.assign(hour=pd.Timestamp("2020-01-01").time()), y)
+    with pytest.raises(ValueError, match="'blob' of X holds bytes values"):
+        model.fit(X.assign(blob=[b"\\x00"] * len(X)), y)
+
+
+def test_a_time_of_day_is_a_share_of_a_day(shop):
+    hours = np.arange(200) % 24
+    X = shop[0].assign(hour=pd.to_datetime(hours, unit="h").time)
+    model = SparseRegressor(1).fit(X, 2.0 * hours)
+    assert_allclose(model.coef_[model.coef_ != 0], [48], rtol=1e-2)
 
 
 def test_importing_psfit_loads_nothing_heavy():
