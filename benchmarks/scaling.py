@@ -2,25 +2,21 @@
 
 import math
 import tempfile
-import time
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 from scipy.optimize import nnls
 
-from benchmarks.measuring import ESTIMATORS, header, row, timed
+from benchmarks.measuring import ESTIMATORS, header, row, verdict
 from benchmarks.resources import job
-from psfit import run_agents
 from psfit.kernels.threads import usable_cores
 from psfit.problems.synthetic import planted
 
 
 @dataclass(frozen=True)
 class Case:
-    """A problem, checked on `rows` rows and calibrated on two thirds as many others."""
+    """A problem, checked on `rows` rows and calibrated on others."""
 
     loss: str
     rows: int
@@ -28,6 +24,11 @@ class Case:
     k: int
     #: The rows and ranks to project to.
     projected: tuple[tuple[int, int], ...]
+
+    @property
+    def pilot(self):
+        """The rows to calibrate on."""
+        return self.rows * 2 // 3
 
     def __str__(self):
         return f"{self.loss}, {self.columns:,} columns, k = {self.k}"
@@ -47,11 +48,12 @@ class Link:
     per_byte: float
 
     @classmethod
-    def fitted(cls, measured, ranks):
-        """From the bytes and seconds of rounds on some ranks, with the least relative errors."""
-        sizes, seconds = np.transpose(measured)
-        terms = steps(ranks) * np.column_stack([np.ones(len(sizes)), sizes]) / seconds[:, None]
-        return cls(*nnls(terms, np.ones(len(sizes)))[0])
+    def fitted(cls, trials, ranks):
+        """From the rounds, bytes and seconds on some ranks, with the least relative errors."""
+        terms = np.array(
+            [[t["rounds"] / t["replayed"], t["bytes"] / t["replayed"]] for t in trials]
+        )
+        return cls(*nnls(steps(ranks) * terms, np.ones(len(terms)))[0])
 
     def __add__(self, other):
         return Link(self.latency + other.latency, self.per_byte + other.per_byte)
@@ -66,6 +68,12 @@ class Work:
 
     serial: float
     per_row: float
+
+    @classmethod
+    def fitted(cls, serial, seconds, rows, ranks):
+        """From the seconds in which each of `ranks` processes has fitted `rows` rows by itself."""
+        serial *= max(1, ranks / len(usable_cores()))
+        return cls(serial, (seconds - serial) / rows)
 
     def seconds(self, rows, ranks):
         return self.serial + self.per_row * rows / ranks
@@ -84,32 +92,24 @@ def steps(ranks):
     return math.ceil(math.log2(ranks))
 
 
-def calibrated(case, folder):
-    """The work of a case, from one process. The rows for the check go into `folder`."""
-    data = planted(case.rows * 5 // 3, case.columns, case.k, loss=case.loss)
-    for path, values in zip(case.files(folder), (data.X, data.y), strict=True):
-        np.save(path, values[: case.rows])
-    X, y = data.X[case.rows :], data.y[case.rows :]
-    whole, _ = timed(partial(case.estimator().fit, X, y))
-
-    def busy(comm):
-        own, began = slice(len(y) * comm.rank), time.thread_time()
-        case.estimator(comm).fit(X[own], y[own])
-        return time.thread_time() - began
-
-    # What is left for a rank 0 without rows is the part that more ranks cannot shorten.
-    serial = median(run_agents(2, busy)[0] for _ in range(5))
-    return Work(serial, (whole - serial) / len(y))
-
-
 def model():
     with tempfile.TemporaryDirectory() as folder:
-        works = [calibrated(case, Path(folder)) for case in CASES]
+        for case in CASES:
+            data = planted(case.rows + case.pilot, case.columns, case.k, loss=case.loss)
+            for path, values in zip(case.files(Path(folder)), (data.X, data.y), strict=True):
+                np.save(path, values)
         runs = {ranks: job(folder, ranks=ranks, module="scaling_jobs") for ranks in (1, 2, 4)}
-    links = {ranks: Link.fitted(runs[ranks]["collectives"], ranks) for ranks in (2, 4)}
+    links = {ranks: Link.fitted(runs[ranks]["requests"], ranks) for ranks in (2, 4)}
+    works = {
+        ranks: [
+            Work.fitted(alone["serial"], fit["pilot"], case.pilot, ranks)
+            for case, alone, fit in zip(CASES, runs[1]["fits"], run["fits"], strict=True)
+        ]
+        for ranks, run in runs.items()
+    }
     print_constants(works, links)
     print_check(works, links, runs)
-    print_projection(works, links[2], runs[2]["fits"])
+    print_projection(works[2], links[2], runs[2]["fits"])
 
 
 def print_constants(works, links):
@@ -120,29 +120,32 @@ def print_constants(works, links):
     for name, link in named.items():
         row(name, f"{1e6 * link.latency:.0f} µs", f"{1e-9 / link.per_byte:.2f} GB/s")
     print()
-    header("problem", "calibrated on", "serial", "for each row")
-    for case, work in zip(CASES, works, strict=True):
-        row(case, f"{case.rows * 2 // 3:,} rows", span(work.serial), f"{1e6 * work.per_row:.2f} µs")
+    header("problem", "pilot", "serial", *(f"for each row, {ranks} at once" for ranks in works))
+    for case, *own in zip(CASES, *works.values(), strict=True):
+        per_row = (f"{1e6 * work.per_row:.2f} µs" for work in own)
+        row(case, f"{case.pilot:,} rows", span(own[0].serial), *per_row)
 
 
 def print_check(works, links, runs):
     print("\n**Check**, on other rows. Ranks marked * share cores.\n")
     header(
         *("problem", "rows", "ranks", "rounds", "kB"),
-        *("messages: predicted", "replayed", "error", "by the fit's clock"),
-        *("fit: predicted", "measured", "error"),
+        *("messages: predicted", "replayed", "error", "fit: predicted", "measured", "error"),
     )
-    for index, (case, work) in enumerate(zip(CASES, works, strict=True)):
+    worst = 0.0
+    for index, case in enumerate(CASES):
         for ranks, run in runs.items():
-            fit, sharing = run["fits"][index], max(1, ranks / len(usable_cores()))
+            fit, messages, cells = run["fits"][index], 0.0, [""] * 5
             assert fit["support"] == runs[1]["fits"][index]["support"]
-            messages, cells = 0.0, [""] * 4
             if ranks > 1:
                 messages = links[ranks].seconds(fit, ranks)
-                cells = [*compared(messages, fit["replayed"]), span(fit["clocked"])]
-            counts = f"{ranks}{'*' * (sharing > 1)}", fit["rounds"], f"{fit['bytes'] / 1e3:,.0f}"
-            total = sharing * work.seconds(case.rows, ranks) + messages
-            row(case, f"{case.rows:,}", *counts, *cells, *compared(total, fit["seconds"]))
+                counts = fit["rounds"], f"{fit['bytes'] / 1e3:,.0f}"
+                cells = [*counts, *compared(messages, fit["replayed"])]
+            total = works[ranks][index].seconds(case.rows, ranks) + messages
+            worst = max(worst, abs(total / fit["seconds"] - 1))
+            label = f"{ranks}{'*' * (ranks > len(usable_cores()))}"
+            row(case, f"{case.rows:,}", label, *cells, *compared(total, fit["seconds"]))
+    print(f"\nThe largest error for a fit is {worst:.0%}. Target {verdict('20%', worst <= 0.2)}.")
 
 
 def print_projection(works, link, fits):

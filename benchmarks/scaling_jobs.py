@@ -3,50 +3,26 @@
 import copy
 import json
 import sys
+import time
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
-from mpi4py.MPI import COMM_WORLD as WORLD
 
-from benchmarks.measuring import timed
+from benchmarks.on_ranks import WORLD, in_turns, share
 from benchmarks.scaling import CASES
+from psfit import run_agents
+from psfit.comm.coordinator import Coordinator
 from psfit.comm.mpi import MPICommunicator
+from psfit.solvers.sums.local import Point
 
 COLLECTIVES = ("sum", "sum_to_root", "broadcast", "collect", "union")
-_BRIEF_REPEATS = 15
+_REPEATS, _BRIEF_REPEATS, _IN_A_ROW = 7, 15, 10
 
 
-def together(run, repeats=5):
-    """The median seconds until every rank has finished `run`."""
-
-    def finish():
-        run()
-        WORLD.Barrier()
-
-    return timed(finish, repeats)[0]
-
-
-def collectives():
-    """Bytes and seconds of a round, averaged over the three kinds that make up a fit."""
-    comm, measured = MPICommunicator(WORLD), []
-
-    def exchange(request, terms, times):
-        for _ in range(times):
-            comm.broadcast(request)
-            comm.sum(terms)
-            comm.sum_to_root(terms)
-
-    for size in 8 ** np.arange(7):
-        times = 10 if size < 1000 else 2
-        rounds = partial(exchange, ("request", np.ones(size)), np.zeros(size), times)
-        measured.append((8 * int(size), together(rounds, _BRIEF_REPEATS) / (3 * times)))
-    return measured
-
-
-def recorded(model, X, y):
-    """The collectives of a fit, each as a call without arguments."""
+def recorded(run):
+    """The `Traffic` of ``run(comm)``, and a function that makes its collectives again."""
     comm, calls = MPICommunicator(WORLD), []
 
     def record(method, value):
@@ -56,31 +32,56 @@ def recorded(model, X, y):
     listener = copy.copy(comm)
     for name in COLLECTIVES:
         setattr(listener, name, partial(record, getattr(comm, name)))
-    model.set_params(comm=listener).fit(X, y)
-    return calls
+    run(listener)
+    return vars(comm.traffic).copy(), lambda: [call() for call in calls * _IN_A_ROW]
+
+
+def requests(size, comm):
+    """Five like the search's, for a model of 20 features, whose answers have `size` numbers."""
+    coordinator = Coordinator(comm, {"terms": lambda *_: np.zeros(size)})
+    point = Point(np.arange(20), np.ones(21))
+    coordinator.run_on_root(lambda: [coordinator.sum("terms", point, 1) for _ in range(5)])
+
+
+def serial_seconds(case, X, y):
+    """What is left for a rank 0 without rows is the part that more ranks cannot shorten."""
+
+    def busy(comm):
+        own, began = slice(len(y) * comm.rank), time.thread_time()
+        case.estimator(comm).fit(X[own], y[own])
+        return time.thread_time() - began
+
+    return median(run_agents(2, busy)[0] for _ in range(5))
 
 
 def fit(case, folder):
-    n, rank, size = case.rows, WORLD.rank, WORLD.size
-    own = slice(n * rank // size, n * (rank + 1) // size)
-    X, y = (np.array(np.load(path, mmap_mode="r")[own]) for path in case.files(folder))
-    model, clocked = case.estimator(WORLD), []
-    seconds = together(lambda: clocked.append(model.fit(X, y).result_.timings["communication"]))
-    traffic, calls = model.result_.traffic, recorded(model, X, y)
-    return {
-        "seconds": seconds,
-        "rounds": traffic.rounds,
-        "bytes": traffic.bytes,
-        "replayed": together(lambda: [call() for call in calls], _BRIEF_REPEATS),
-        "clocked": median(clocked),
-        "support": model.get_support(indices=True).tolist(),
-    }
+    X, y = (np.load(path, mmap_mode="r") for path in case.files(folder))
+    own, pilot = (
+        share(X[: case.rows], y[: case.rows]),
+        share(X[case.rows :], y[case.rows :], rank=0, size=1),
+    )
+    model, alone = case.estimator(WORLD), case.estimator()
+    runs = [(partial(alone.fit, *pilot),), (partial(model.fit, *own),)]
+    piloted, seconds = (times.median for times in in_turns(runs, _REPEATS))
+    report = {"pilot": piloted, "seconds": seconds, "support": model.get_support(True).tolist()}
+    if WORLD.size == 1:
+        return report | {"serial": serial_seconds(case, *pilot)}, None
+    traffic, replay = recorded(lambda comm: case.estimator(comm).fit(*own))
+    return report | traffic, replay
+
+
+def measured(folder):
+    fits, replays = zip(*(fit(case, folder) for case in CASES), strict=True)
+    if WORLD.size == 1:
+        return {"fits": fits}
+    trials, more = zip(*(recorded(partial(requests, 8**power)) for power in range(6)), strict=True)
+    times = in_turns([(replay,) for replay in replays + more], _BRIEF_REPEATS)
+    for report, each in zip(fits + trials, times, strict=True):
+        report["replayed"] = each.median / _IN_A_ROW
+    return {"fits": fits, "requests": trials}
 
 
 if __name__ == "__main__":
-    report = {
-        "collectives": collectives() if WORLD.size > 1 else [],
-        "fits": [fit(case, Path(sys.argv[1])) for case in CASES],
-    }
+    found = measured(Path(sys.argv[1]))
     if WORLD.rank == 0:
-        print(json.dumps(report))
+        print(json.dumps(found))

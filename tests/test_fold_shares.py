@@ -12,9 +12,9 @@ import psfit
 from tests.truth import problem
 
 
-def validated(X, y, comm=None, cv=None, groups=None):
+def validated(X, y, comm=None, cv=None, groups=None, **settings):
     cv = cv or GroupShuffleSplit(3, random_state=0)
-    return psfit.SparseRegressorCV(ks=3, cv=cv, comm=comm).fit(X, y, groups=groups)
+    return psfit.SparseRegressorCV(ks=3, cv=cv, comm=comm, **settings).fit(X, y, groups=groups)
 
 
 @pytest.mark.parametrize("ranks_per_node", [1, 2])
@@ -43,7 +43,8 @@ def test_a_rank_is_sent_only_its_own_rows(monkeypatch):
 
     def agent(comm):
         rows = slice(39_000 * comm.rank, 39_000 + 1000 * comm.rank)
-        validated(X[rows], y[rows], comm, KFold(5, shuffle=True, random_state=0))
+        splitter = KFold(5, shuffle=True, random_state=0)
+        validated(X[rows], y[rows], comm, splitter, solver="bicadmm")  # it copies no rows
         return longest[threading.current_thread().name]
 
     monkeypatch.setattr(pickle, "loads", spy)

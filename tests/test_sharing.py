@@ -72,6 +72,15 @@ def test_only_the_default_solver_copies_rows(solver, travel):
         assert (40 in shared(2, model, HARD)[1].loss._heights) == travel
 
 
+@pytest.mark.parametrize("kind", ["logistic", "hinge", "poisson", "softmax"])
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_rows_that_stay_give_the_same_model(kind, fit_intercept):
+    case = models.case(kind, n=1500, p=30, true=6, weighted=True)
+    settings = {"solver": "bicadmm", "fit_intercept": fit_intercept}
+    model = shared(3, case.estimator(6, **settings), case)[0]
+    assert_same_model(model, case.fit(6, **settings), 1e-4)
+
+
 def test_a_failed_restart_on_one_rank_is_an_error_on_all():
     def agent(comm):
         loss, rows = Watched(), HARD.rows(slice(comm.rank, None, 2))

@@ -6,10 +6,10 @@ import numpy as np
 
 from psfit import kernels
 from psfit.kernels import threads
-from psfit.kernels.arrays import Floats
+from psfit.kernels.arrays import Floats, Indices
 from psfit.kernels.calling import pointer_to
 from psfit.kernels.records import Pointer
-from psfit.kernels.request import Request
+from psfit.kernels.request import GRADIENT, NEWTON, ROWS, Coefficients, Request
 from psfit.problems.losses import Cox, Gamma, Hinge, Huber, Logistic, Poisson, Squared, SquaredHinge
 from psfit.problems.losses.classification import LogisticLabels
 from psfit.problems.objective import LocalObjective
@@ -89,3 +89,46 @@ class CompiledSums(Pointer):
             rows.set(coupling_of_diagonal=pointer_to(row_losses.risk_squares, self._terms))
         rows.set(loss=pointer_to(getattr(row_losses, name), self._terms))
         super().__init__(pointer_to(row_sums.answer, rows).address, rows.address)
+
+
+class CompiledShare:
+    """The dearest of `LocalSums`' answers from `CompiledSums`, for rows that are one rank's share.
+
+    Features are numbered as in Z, and theta is a `Point`'s.
+    """
+
+    def __init__(self, objective: LocalObjective, Z: Floats) -> None:
+        self._n_intercepts, self._lead = objective.n_intercepts, min(objective.n_intercepts, 1)
+        self._smoothing = objective.loss.smoothing
+        self._request = Request(m=self._lead + len(Z), q=objective.design.shape[1] // len(Z))
+        self._answer = CompiledSums(objective, Z, self._request)
+
+    def newton_terms(
+        self, features: Indices, theta: Floats, smoothing: float | None, n_hessians: int
+    ) -> Floats:
+        request, point = self._request, self._model(features, theta)
+        first = 1 + request.q * point.size
+        terms = np.empty(first + n_hessians * point.size**2)
+        request.set(kind=NEWTON if n_hessians else GRADIENT, point=point, n_hessians=n_hessians)
+        request.set(gradient=terms[1:], hessian=terms[first:])
+        request.smoothing = self._smoothing if smoothing is None else smoothing
+        self._answer()
+        terms[0] = request.value
+        for lower in terms[first:].reshape(n_hessians, point.size, point.size):
+            lower += np.tril(lower, -1).T
+        return terms
+
+    def hessian_rows(self, features: Indices, theta: Floats, wanted: Indices) -> Floats:
+        request, rows = self._request, np.empty((len(wanted), self._request.m))
+        request.set(kind=ROWS, centre=self._model(features, theta), rows=rows)
+        request.set(wanted=self._lead + wanted, n_wanted=len(wanted))
+        self._answer()
+        return rows[:, self._lead :]
+
+    def _model(self, features: Indices, theta: Floats) -> Coefficients:
+        q, lead, n_intercepts = self._request.q, self._lead, self._n_intercepts
+        table = np.zeros((q, lead + len(features)))
+        table[:n_intercepts, :lead] = theta[:n_intercepts, None]
+        table[:, lead:] = theta[n_intercepts:].reshape(-1, q).T
+        places = np.concatenate([np.arange(lead), lead + features])
+        return Coefficients(size=len(places), places=places, theta=table.ravel())

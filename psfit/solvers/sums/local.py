@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.lazy import cached_property
 from psfit.problems.curvature import Curvature
 from psfit.problems.losses.base import Terms
 from psfit.problems.objective import LocalObjective
+from psfit.solvers.sums.in_memory import CompiledShare, dense_columns
 
 # Small groups share one product of about this many columns.
 _BATCH_COLUMNS = 64
@@ -66,6 +68,7 @@ class LocalSums:
         The `combinations` are numbered after the features.
         """
         self._working, self._support = self._given, None  # frees the old copies first
+        vars(self).pop("_compiled", None)
         if self._combined != (key := b"".join(each.basis.tobytes() for each in combinations)):
             self._combined, self._objective, self._terms = key, self._given, None
             self._objective = self._with(combinations) if combinations else self._given
@@ -131,6 +134,8 @@ class LocalSums:
 
     def newton_terms(self, point: Point, n_hessians: int) -> Floats:
         """The value, gradient and Hessians of a `Request`, end to end."""
+        if (features := self._compiled_places(point.columns)) is not None and self._compiled:
+            return self._compiled.newton_terms(features, point.theta, point.smoothing, n_hessians)
         objective, xp = self.restricted(point.columns), self._device.xp
         value, slopes, _ = self._row_terms(point)
         parts = [value[None], objective.gradient_by_output(slopes).ravel()]
@@ -168,6 +173,10 @@ class LocalSums:
 
     def hessian_rows(self, point: Point, left: Indices | None, columns: Indices) -> Floats:
         """The shared Hessian between the features of `left`, or of `columns`, and of `columns`."""
+        if left is not None and columns.tobytes() == self._working_key:
+            own, wanted = self._compiled_places(point.columns), self._compiled_places(left)
+            if own is not None and wanted is not None and self._compiled:
+                return self._compiled.hessian_rows(own, point.theta, wanted)
         curvature, features = self._curvatures(point).shared(), self._view(columns).features
         return curvature.gram(features, None if left is None else self._view(left).features)
 
@@ -203,6 +212,19 @@ class LocalSums:
         return replace(
             given, design=features if given.y.ndim == 1 else replace(given.design, base=features)
         )
+
+    @cached_property
+    def _compiled(self) -> CompiledShare | None:
+        """For the working set. BLAS is quicker for the long blocks that a quadratic asks for."""
+        loss = self._working.loss
+        Z = dense_columns(self._working) if loss.separable and not loss.quadratic else None
+        return CompiledShare(self._working, Z) if Z is not None and Z.size else None
+
+    def _compiled_places(self, columns: Indices) -> Indices | None:
+        """Where the features of these columns are in the working set, if all are."""
+        source, places = self._source(columns)
+        q = 1 if source.y.ndim == 1 else len(source.y)
+        return places[::q] // q if self._place is not None and source is self._working else None
 
     def _source(self, columns: Indices) -> tuple[LocalObjective, Indices]:
         if self._place is not None:
