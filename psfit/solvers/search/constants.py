@@ -116,8 +116,8 @@ SMALL_PROBLEM = 1 << 21
 LEAST_SHARED, PER_ENTRY_SENT = 5e6, 4
 #: Every rank then holds all rows of the working set, if they have at most this many entries.
 REPLICATED_ENTRIES = 1 << 22
-#: Ranks hand in their outcomes after this share of the time so far, but at least these seconds.
-PAUSE_SHARE, LEAST_PAUSE = 0.02, 1e-3
+#: Ranks hand in their outcomes after this share of the time so far, within these seconds.
+PAUSE_SHARE, LEAST_PAUSE, MOST_PAUSE = 0.02, 1e-3, 0.2
 
 # Text columns of many levels.
 #: Rounds in which the combinations that stand in for the levels are renewed, and their number.

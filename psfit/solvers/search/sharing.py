@@ -1,17 +1,19 @@
 """Restarts dealt out among the ranks.
 
 Each rank works through its numbers on a thread, without waiting for the others. Now and then the
-ranks hand in what they have finished, and rank 0 takes the outcomes in order, as it would its own.
+ranks hand in what they have finished, and the numbers not yet begun are dealt again, so that a slow
+rank holds nobody up. Rank 0 takes the outcomes in order, as it would its own.
 """
 
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from contextvars import copy_context
-from itertools import count
-from typing import Any
+from itertools import count, filterfalse, islice, tee
+from typing import Any, TypeVar
 
 from psfit.comm.base import Communicator
 from psfit.comm.coordinator import Coordinator
@@ -24,8 +26,39 @@ from psfit.solvers.search.replica import all_rows, needs_rows, replica
 from psfit.solvers.search.series import Outcome, Series
 from psfit.solvers.search.working_set import WorkingSet
 
+T = TypeVar("T")
+
 # All that a restart reads of the search so far.
 _FITS = "ridge", "theta", "chosen", "values", "converged", "corrections"
+
+
+class _Numbers:
+    """This rank's share of the numbers from `first` on, if `n_ranks` take them in turn."""
+
+    def __init__(self, first: int, comm: Communicator, n_ranks: int) -> None:
+        self._lowest, self._comm, self._n_ranks = first, comm, n_ranks
+        self._lock, self._begun = threading.Lock(), set[int]()
+        self._deal()
+
+    def __iter__(self) -> Iterator[int]:
+        while self._comm.rank < self._n_ranks:
+            with self._lock:
+                self._taken.append(number := next(self._own))
+            yield number
+
+    def deal_again(self, finished: list[T]) -> list[T]:
+        """Gives all ranks' `finished`, which share the message. Collective."""
+        with self._lock:
+            reports = self._comm.collect((self._taken, finished))
+            self._begun.update(*(taken for taken, _ in reports))
+            self._deal()
+        return [each for _, part in reports for each in part]
+
+    def _deal(self) -> None:
+        while self._lowest in self._begun:
+            self._lowest += 1
+        free = filterfalse(self._begun.__contains__, count(self._lowest))
+        self._own, self._taken = islice(free, self._comm.rank, None, self._n_ranks), list[int]()
 
 
 class Sharing:
@@ -36,6 +69,7 @@ class Sharing:
         #: On rank 0, the groups of the ranks' replicas.
         self._replicated = b""
         self._replica: WorkingSet
+        self._numbers: _Numbers
         self._thread: Future[None] | None = None
         self._finished = deque[tuple[int, Outcome]]()
         self._limit = 0.0
@@ -71,8 +105,9 @@ class Sharing:
                 while number not in done:
                     if driver.overtime() > 3 * c.GRACE:
                         return
-                    pause = c.PAUSE_SHARE * (time.perf_counter() - began)
-                    done |= ask("_hand_in", min(max(pause, c.LEAST_PAUSE), c.GRACE), limit())
+                    pause = max(c.PAUSE_SHARE * (time.perf_counter() - began), c.LEAST_PAUSE)
+                    most = min(c.MOST_PAUSE, max(driver.seconds_left(), c.GRACE))
+                    done |= ask("_hand_in", min(pause, most), limit())
                 yield done.pop(number)
         except Exception as error:
             running = not is_shared(error)
@@ -96,8 +131,8 @@ class Sharing:
         limit: float,
         seconds: float,
     ) -> None:
-        working, rank = self._replica, self._comm.rank
-        n_ranks = min(self._comm.size, series.most_at_once)
+        working = self._replica
+        self._numbers = _Numbers(first, self._comm, min(self._comm.size, series.most_at_once))
         working.state.set(ks=ks)
         for name, values in fits.items():
             getattr(working.state, name)[:] = values
@@ -105,9 +140,9 @@ class Sharing:
         working.cancelled, self._limit = False, limit
 
         def work() -> None:
-            numbers = range(first + rank, 1 << 62 if rank < n_ranks else 0, n_ranks)
+            numbers, labels = tee(self._numbers)
             with closing(series.outcomes(working, numbers, lambda: self._limit)) as outcomes:
-                for numbered in zip(numbers, outcomes, strict=True):
+                for numbered in zip(labels, outcomes, strict=True):
                     self._finished.append(numbered)
                     if working.cancelled or driver.expired():
                         return
@@ -125,7 +160,7 @@ class Sharing:
                 if self._thread and self._thread.done():
                     self._thread.result()
             own = [self._finished.popleft() for _ in range(len(self._finished))]
-            return {number: each for part in self._comm.collect(own) for number, each in part}
+            return dict(self._numbers.deal_again(own))
         except BaseException:
             self._stop()
             raise
