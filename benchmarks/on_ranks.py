@@ -25,7 +25,7 @@ def seconds_of(run, ranks=WORLD.size):
     return max(WORLD.allgather(seconds))
 
 
-def in_turns(runs, repeats):
+def in_turns(runs, repeats, warm=True):
     """The `Times` of each (run, ranks). Taking turns, all meet the same drift in speed."""
-    rounds = [[seconds_of(*run) for run in runs] for _ in range(repeats + 1)]
-    return [Times(column) for column in zip(*rounds[1:], strict=True)]
+    rounds = [[seconds_of(*run) for run in runs] for _ in range(repeats + warm)]
+    return [Times(column) for column in zip(*rounds[warm:], strict=True)]

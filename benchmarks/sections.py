@@ -40,6 +40,7 @@ SECTIONS = {
     "text": Section("columns:text", ("glum",), needs_data=True),
     "genotypes": Section("columns:genotypes"),
     "ablation": Section("ablation:parts", needs_data=True),
+    "bare-admm": Section("release:bare_admm"),
     "ranks": Section("two_ranks:against_one", needs_data=True),
     "growth": Section("resources:growth"),
     "memory": Section("resources:memory"),

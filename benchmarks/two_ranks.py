@@ -32,7 +32,7 @@ TASKS = [
     ("squared", partial(_planted, 200_000, 500, 30), 15, 1.8),
     ("logistic", partial(_planted, 200_000, 500, 30, "logistic"), 7, 1.8),
     ("squared, `bicadmm`", partial(_planted, 200_000, 500, 30, solver="bicadmm"), 7, None),
-    ("squared", partial(_planted, 1_000_000, 400, 20), 5, None),
+    ("squared", partial(_planted, 1_000_000, 400, 20), 3, None),
     ('squared, `effort="high"`', partial(_hard, "riboflavin, k = 10"), 3, 1.7),
     ('logistic, `effort="high"`', partial(_hard, "colon, k = 6"), 3, None),
     ("squared, CV", partial(_cross_validated, "diabetes64", SparseRegressorCV), 7, None),
@@ -57,7 +57,8 @@ def _measure(index):
     name, alone, X, y = make()
     together = clone(alone).set_params(comm=WORLD)
     whole, shared = partial(alone.fit, X, y), partial(together.fit, *share(X, y))
-    times = in_turns([(whole, 1), (shared, 2), (whole, 2)], sized(repeats, 1))
+    clone(alone).set_params(effort="low").fit(X, y)  # load the kernels
+    times = in_turns([(whole, 1), (shared, 2), (whole, 2)], sized(repeats, 1), warm=False)
     assert np.array_equal(alone.support_, together.support_)
     if WORLD.rank == 0:
         print(json.dumps([name, *times]))
