@@ -27,7 +27,7 @@ for _ in range(int(runs)):
     began = time.perf_counter()
     result = model.fit(X, y).result_
     times.append(time.perf_counter() - began)
-print(json.dumps([times, int(np.max(model.n_iter_)), result.objective]))
+print(json.dumps([times, len(result.history), result.objective]))
 """
 
 
