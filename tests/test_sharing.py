@@ -46,9 +46,12 @@ def shared(n_ranks, model, case, fit=lambda model, **rows: model.fit(**rows)):
 @pytest.mark.parametrize("kind", ["squared", "outputs", "poisson", "softmax", "efron"])
 def test_restarts_end_as_in_one_process(kind):
     case = models.case(kind, n=45, p=150, true=10, weighted=True)
-    alone = case.fit(9)
+    effort = "high" if kind in ("squared", "softmax") else "normal"  # enough to be worth sharing
+    alone = case.fit(9, effort=effort)
     for n_ranks, n_threads in ((2, 2), (3, 1)):
-        model, *_, last = shared(n_ranks, case.estimator(9, n_threads=n_threads), case)
+        model, *_, last = shared(
+            n_ranks, case.estimator(9, effort=effort, n_threads=n_threads), case
+        )
         assert_same_model(model, alone, 1e-4)
         assert last.result_.traffic.bytes > case.X.nbytes / 2  # its rows went to the others
 
@@ -66,7 +69,7 @@ def test_a_gram_matrix_spares_the_rows_the_trip(solver):
 @pytest.mark.parametrize(("solver", "travel"), [("auto", True), ("bicadmm", False)])
 def test_only_the_default_solver_copies_rows(solver, travel):
     for model in (
-        SparseRegressor(6, loss=Watched(), solver=solver),
+        SparseRegressor(2, loss=Watched(), solver=solver, effort="high"),
         SparseRegressorCV(ks=2, l2s=0.1, cv=2, loss=Watched(), solver=solver),
     ):
         assert (40 in shared(2, model, HARD)[1].loss._heights) == travel
@@ -81,12 +84,27 @@ def test_rows_that_stay_give_the_same_model(kind, fit_intercept):
     assert_same_model(model, case.fit(6, **settings), 1e-4)
 
 
+def test_rows_are_fetched_for_a_hard_fit_alone():
+    easy = models.case("squared", n=41, p=300, true=2)
+    for case, k, travel in ((HARD, 6, True), (easy, 1, False)):
+        model = shared(2, case.estimator(k, loss=Watched(), effort="low"), case)[0]
+        assert (len(case.y) in model.loss._heights) == travel
+        assert_same_model(model, case.fit(k, loss=Watched(), effort="low"))
+
+
+def test_a_bad_cell_is_named_by_its_own_rank():
+    case = models.case("squared", n=90, p=10)
+    case.X[70, 3] = np.nan
+    with pytest.raises(ValueError, match=r"rank 1: X contains NaN at row 40"):
+        shared(2, SparseRegressorCV(ks=2), case)
+
+
 def test_a_failed_restart_on_one_rank_is_an_error_on_all():
     def agent(comm):
         loss, rows = Watched(), HARD.rows(slice(comm.rank, None, 2))
         loss.derivatives = Watched(40 if comm.rank else None).derivatives
         with pytest.raises(ArithmeticError, match="rank 1: too many rows"):
-            SparseRegressor(6, loss=loss, comm=comm).fit(**rows)
+            SparseRegressor(2, loss=loss, effort="high", comm=comm).fit(**rows)
         return SparseRegressor(2, comm=comm).fit(**rows)
 
     assert_same_model(run_agents(2, agent)[1], SparseRegressor(2).fit(HARD.X, HARD.y))
@@ -111,7 +129,7 @@ def test_a_time_limit_ends_shared_restarts():
 )
 def test_folds_and_ridges_end_as_in_one_process(kind, model, criterion):
     case = models.case(kind, n=90, p=12, weighted=True)
-    model = clone(model).set_params(ks=5, l2s=[0.01, 0.1, 1.0], criterion=criterion)
+    model = clone(model).set_params(ks=5, l2s=[0.01, 0.03, 0.1, 1.0], criterion=criterion)
     alone = clone(model).fit(**case.rows(slice(None)))
     for n_ranks in (2, 3):
         for fitted in shared(n_ranks, model, case):

@@ -25,8 +25,9 @@ from psfit.solvers.search.constants import SMALL_PROBLEM
 
 T = TypeVar("T")
 
-# Tasks for each rank between exchanges. A few even out their unequal times.
-_BATCH = 8
+# Tasks for each rank between exchanges. A few even out their unequal times, unless their arrays
+# would have more rows than this between them.
+_BATCH, _BATCH_ROWS = 8, 1 << 23
 
 
 def dealt(
@@ -37,7 +38,7 @@ def dealt(
 ) -> Iterator[tuple[T, bool]]:
     """Each ``task(training, index, *item)``, and whether the time limit cut it short. Collective.
 
-    An item is some arrays over this rank's rows. No task is begun once rank 0 has `enough`.
+    An item is some arrays over this rank's rows. No batch is begun once rank 0 has `enough`.
     """
     comm, driver, numbered = ready.comm, ready.driver, enumerate(items)
     if (whole := _with_all_rows(ready)) is None:
@@ -46,7 +47,8 @@ def dealt(
                 return
             yield task(ready, index, *item), comm.broadcast(driver.timed_out)
         return
-    while (batch := list(islice(numbered, _BATCH * comm.size))) and not comm.broadcast(enough()):
+    count = comm.size * min(max(_BATCH_ROWS // (comm.size * whole.X.shape[0] + 1), 1), _BATCH)
+    while (batch := list(islice(numbered, count))) and not comm.broadcast(enough()):
         parts, own = comm.collect([item for _, item in batch]), []
         with comm.agreed():
             for place in range(comm.rank, len(batch), comm.size):
@@ -67,6 +69,9 @@ def _with_all_rows(ready: Training) -> Training | None:
     stays = ready.device.is_gpu or driver.checkpoint is not None or is_streamed(numbers_of(X))
     entries, n_staying = comm.sum(np.array([X.shape[0] * X.shape[1], stays], np.float64))
     if n_staying or entries > SMALL_PROBLEM:
+        return None
+    numbers = numbers_of(X).data if sparse.issparse(numbers_of(X)) else numbers_of(X)
+    if any(comm.collect(not np.isfinite(numbers).all())):  # its own rank is to name the row
         return None
     driver.control = replace(driver.control, seed=comm.broadcast(driver.control.seed))
     whole, target = copy.copy(ready), ready.target

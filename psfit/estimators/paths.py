@@ -14,7 +14,7 @@ from psfit.problems.problem import Problem
 from psfit.solvers.paths import paths_of
 from psfit.solvers.plan import PathPlan
 from psfit.solvers.result import Compact
-from psfit.solvers.search.constants import SMALL_PROBLEM
+from psfit.solvers.search.constants import RIDGES_IN_A_RUN, SMALL_PROBLEM
 
 
 def fit_paths(ready: Training, plan: PathPlan, problem: Problem) -> list[list[Compact]]:
@@ -22,15 +22,17 @@ def fit_paths(ready: Training, plan: PathPlan, problem: Problem) -> list[list[Co
     plan, solver = replace(plan, n_forced=ready.n_forced), ready.settings.solver_object()
     comm, driver = ready.comm, ready.driver
 
-    def under_one_ridge(own: Training, index: int) -> list[Compact]:
+    runs = [plan.l2s[i : i + RIDGES_IN_A_RUN] for i in range(0, len(plan.l2s), RIDGES_IN_A_RUN)]
+
+    def of_run(own: Training, index: int) -> list[list[Compact]]:
         part = problem if own is ready else problem_for(own, plan)
-        return paths_of(solver, part, own.comm, driver, replace(plan, l2s=[plan.l2s[index]]))[0]
+        return paths_of(solver, part, own.comm, driver, replace(plan, l2s=runs[index]))
 
     def paths() -> list[list[Compact]]:
-        if len(plan.l2s) == 1 or problem.n_samples * len(problem.factor) > SMALL_PROBLEM:
+        if len(runs) == 1 or problem.n_samples * len(problem.factor) > SMALL_PROBLEM:
             return paths_of(solver, problem, comm, driver, plan)
-        # Then no ridge starts from another's fits, on any number of ranks.
-        return [path for path, _ in dealt(ready, under_one_ridge, [()] * len(plan.l2s))]
+        # Then no run starts from another's fits, on any number of ranks.
+        return [path for run, _ in dealt(ready, of_run, [()] * len(runs)) for path in run]
 
     return driver.stage(f"paths {plan.key}", comm, paths)
 

@@ -19,14 +19,14 @@ from psfit.problems.blocks import numbers_of
 from psfit.problems.factor import LARGEST_FACTOR
 from psfit.problems.streamed import is_streamed
 
-# "auto" must not lose, so the host gets the best speeds that have been measured and the GPU the
-# worst. Seconds on one core for each entry of X, and for each multiply-add of the working set's
-# Gram block; a loss that is not quadratic takes twice as long.
-_PER_ENTRY, _PER_GRAM_TERM, _ITERATIVE = 1e-9, 2.5e-11, 2
+# "auto" must not lose, so the host gets the best speeds that have been measured and the GPU modest
+# ones. Seconds on one core for each entry of X, and for each multiply-add of the working set's
+# Gram block; a loss that is not quadratic takes three times as long.
+_PER_ENTRY, _PER_GRAM_TERM, _ITERATIVE = 1e-9, 2.5e-11, 3
 # Beyond this many threads, memory and not arithmetic sets the host's pace.
 _USEFUL_THREADS = 16
 # A GPU's seconds to start and to compile, to receive a byte, and for a byte in each fit's passes.
-_START, _PER_BYTE, _PER_BYTE_READ = 3.0, 2.5e-10, 2.5e-11
+_START, _PER_BYTE, _PER_BYTE_READ = 3.0, 2.5e-10, 5e-12
 # Device memory beside X: float64 vectors over the rows, and bytes for blocks and libraries.
 _ROW_VECTORS, _WORKSPACE = 24, 1 << 28
 # A sparse entry with its index, as uploaded and in float64 copies by columns and by rows.
@@ -38,7 +38,7 @@ _REMEDIES = "Use more GPUs, a float32 X, or device='cpu'"
 
 
 def gains_from_gpu(X: Any, k: int, *, quadratic: bool, threads: int, fits: int = 1) -> bool:
-    """Whether the host at its best takes longer over some fits than a GPU at its worst."""
+    """Whether the host at its best takes longer over some fits than a modest GPU."""
     if is_streamed(X := numbers_of(X)):  # the disk sets the pace
         return False
     n, p = X.shape

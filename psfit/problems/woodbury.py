@@ -17,6 +17,8 @@ from psfit.problems.objective import LocalObjective
 
 # Forming K may take this many multiply-adds for each entry of X. A very sparse X exceeds that.
 _WORK_PER_ENTRY = 1e5
+# Newton's method factors and multiplies K often, so it may have only this many entries for each.
+_KERNEL_PER_ENTRY = 4
 
 
 def suits(objective: LocalObjective) -> bool:
@@ -29,6 +31,7 @@ def suits(objective: LocalObjective) -> bool:
     )
     # Newton's tests would wait for a GPU, and an exponential may overflow at x0.
     by_newton = objective.y.ndim == 1 and not objective.device.is_gpu and loss.link != "log"
+    by_newton &= n * n <= _KERNEL_PER_ENTRY * objective.features.entries
     return wide and (loss.quadratic or by_newton)
 
 

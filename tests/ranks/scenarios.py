@@ -371,7 +371,7 @@ def proofs():
 def shared_search():
     hard = models.case("squared", n=40, p=300, true=12, correlation=0.9)
     choices = (psfit.SparseRegressorCV(ks=6, criterion=name) for name in ("cv", "ebic"))
-    for model in (psfit.SparseRegressor(10), *choices):
+    for model in (psfit.SparseRegressor(10, effort="high"), *choices):
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             alone = clone(model).fit(hard.X, hard.y)
             model.set_params(comm="world").fit(**hard.rows(uneven(40)))

@@ -10,7 +10,6 @@ from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Floats, Indices, top_k
 from psfit.kernels.host import HOST
 from psfit.problems.factor import LARGEST_FACTOR
-from psfit.problems.objective import LocalObjective
 from psfit.problems.problem import Problem
 from psfit.problems.proximal import QuadraticProximal, proximal_of
 from psfit.problems.sparsity import Sparsity
@@ -23,12 +22,10 @@ from psfit.solvers.result import Compact, Result
 from psfit.solvers.search.constants import (
     ADMM_GROUPS_PER_MEMBER,
     FIRST_GROUPS_PER_MEMBER,
-    SMALL_PROBLEM,
     SPARE_GROUPS,
 )
 from psfit.solvers.search.fits import finish, polish, refit, report
 from psfit.solvers.search.many_levels import fits_among_levels
-from psfit.solvers.search.replica import all_rows, lone_sums
 from psfit.solvers.search.search import Search, promises
 from psfit.solvers.search.sharing import Sharing
 from psfit.solvers.sums.local import LocalSums
@@ -96,12 +93,7 @@ class Run:
     def solve_paths(self, plan: PathPlan) -> list[list[Compact]]:
         """For each ridge of the plan, a result for each size. Collective."""
         paths = self._paths_among_levels if self._problem.many_levels else self._paths
-        rows = self._copy_of_rows()
-
-        def task(sums: RowSums) -> list[list[Compact]]:
-            return paths(sums if rows is None else lone_sums(sums.problem, rows, sums.driver), plan)
-
-        return self._on_root(task)
+        return self._on_root(lambda sums: paths(sums, plan))
 
     def draft_paths(self, plan: PathPlan) -> list[Models]:
         """`solve_paths` for models that are only to be scored, as a fold's are.
@@ -112,20 +104,17 @@ class Run:
             return [Models.of(self._problem, path) for path in self.solve_paths(plan)]
         return self._on_root(lambda sums: self._drafts(sums, plan))
 
-    def _copy_of_rows(self) -> LocalObjective | None:
-        """All ranks' rows of a small problem, which spare a path its many short requests."""
-        problem, width = self._problem, len(self._problem.factor)
-        plain = not (problem.many_levels or self._parts.admm or self._driver.checkpoint)
-        small = problem.n_samples * width <= SMALL_PROBLEM
-        if not (self._sharing and self._parts.copies_rows and plain and small):
-            return None
-        return all_rows(problem, np.arange(width), self._comm)
-
     def _on_root(self, task: Callable[[RowSums], T]) -> T:
-        routines = {"iterate": self._iterate_together}
-        routines |= self._sharing.routines() if self._sharing else {}
+        problem, sharing = self._problem, self._sharing
+        routines = {"iterate": self._iterate_together} | (sharing.routines() if sharing else {})
+
+        def search(sums: RowSums) -> T:
+            if sharing and not (problem.many_levels or self._parts.admm or self._driver.checkpoint):
+                sharing.offer_rows(sums)
+            return task(sums)
+
         return with_row_sums(
-            self._problem, self._comm, self._driver, task, local=self._local, routines=routines
+            problem, self._comm, self._driver, search, local=self._local, routines=routines
         )
 
     def _fit(self, sums: RowSums) -> Result:

@@ -106,7 +106,7 @@ _USUAL = BiCADMM()._schedule()
 
 
 def may_copy_rows(solver: Any) -> bool:
-    """Whether ranks may get each other's rows. Only the default search makes no promise on that."""
+    """Whether ranks may get each other's rows. A method that iterates by consensus never does."""
     return (
         type(solver) is BiCADMM and solver.route == "auto" and solver.swaps and not solver.callback
     )

@@ -110,14 +110,22 @@ SLICE, LONG_REQUEST = 5e6, 5e7
 GRACE = 0.05
 
 # Several ranks.
-#: For paths, folds and subsamples, each gets all of an X of up to this many entries.
+#: An X of up to this many entries may be copied whole.
 SMALL_PROBLEM = 1 << 21
+#: Up to this many rows, a request takes longer to send than to answer.
+FEW_ROWS = 1 << 14
+#: An easy fit makes fewer requests than this, and each costs what sending so many entries does.
+USUAL_REQUESTS, ENTRIES_PER_REQUEST = 64, 1 << 15
+#: The ridges of a small problem start from each other's fits in runs of this many.
+RIDGES_IN_A_RUN = 3
 #: Restarts are dealt out if they take this much work, and this much for each entry to be sent.
-LEAST_SHARED, PER_ENTRY_SENT = 5e6, 4
+LEAST_SHARED, PER_ENTRY_SENT = 3e7, 4
 #: Every rank then holds all rows of the working set, if they have at most this many entries.
 REPLICATED_ENTRIES = 1 << 22
 #: Ranks hand in their outcomes after this share of the time so far, within these seconds.
 PAUSE_SHARE, LEAST_PAUSE, MOST_PAUSE = 0.02, 1e-3, 0.2
+#: Without spare cores, an exchange takes the threads' time. A pause is this many times the last.
+PAUSE_PER_EXCHANGE = 4
 
 # Text columns of many levels.
 #: Rounds in which the combinations that stand in for the levels are renewed, and their number.

@@ -13,7 +13,7 @@ from psfit.problems.dense import DenseDesign
 from psfit.problems.losses import Cox
 from psfit.problems.objective import LocalObjective
 from psfit.problems.outputs import OutputsDesign
-from psfit.problems.problem import Problem, ProblemSummary
+from psfit.problems.problem import Problem
 from psfit.problems.scratch import Scratch
 from psfit.solvers.driver import Driver
 from psfit.solvers.search.working_set import WorkingSet
@@ -45,13 +45,6 @@ def all_rows(problem: Problem, features: Indices, comm: Communicator) -> LocalOb
     return LocalObjective(outputs, loss, y, weights, local.n_intercepts, *offset)
 
 
-def lone_sums(problem: ProblemSummary, rows: LocalObjective | None, driver: Driver) -> RowSums:
-    """Row sums that ask no other rank. Without `rows`, nothing can be asked."""
-    local = LocalSums(rows) if rows else None
-    routines = local.routines() if local else {"keep": lambda *_: np.zeros(0)}
-    return RowSums(problem, Coordinator(Communicator(), routines), driver, local)
-
-
 def replica(
     problem: Problem, ids: Indices, n_sizes: int, gram: Floats | None, rows: LocalObjective | None
 ) -> WorkingSet:
@@ -63,7 +56,9 @@ def replica(
         ridge=problem.ridge[own.columns],
         null_gradient=problem.null_gradient[own.columns],
     )
-    sums = lone_sums(part, rows, Driver())
+    local = LocalSums(rows) if rows else None
+    routines = local.routines() if local else {"keep": lambda *_: np.zeros(0)}
+    sums = RowSums(part, Coordinator(Communicator(), routines), Driver(), local)
     sums.work = Work(problem)  # the same prices give the same restarts
     working = WorkingSet(sums, part.sparsity.ids, n_sizes)
     if gram is not None:

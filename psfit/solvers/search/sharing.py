@@ -12,19 +12,24 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from contextvars import copy_context
+from functools import partial
 from itertools import count, filterfalse, islice, tee
 from typing import Any, TypeVar
+
+import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.comm.coordinator import Coordinator
 from psfit.comm.launch import is_shared
 from psfit.kernels.arrays import Floats, Indices
+from psfit.problems.objective import LocalObjective
 from psfit.problems.problem import Problem
 from psfit.solvers.driver import Control, Driver
 from psfit.solvers.search import constants as c
 from psfit.solvers.search.replica import all_rows, needs_rows, replica
 from psfit.solvers.search.series import Outcome, Series
 from psfit.solvers.search.working_set import WorkingSet
+from psfit.solvers.sums.row_sums import RowSums
 
 T = TypeVar("T")
 
@@ -76,12 +81,20 @@ class Sharing:
 
     def routines(self) -> dict[str, Callable[..., Any]]:
         """The requests that a coordinator can make, by name."""
-        return {f.__name__: f for f in (self._replicate, self._start, self._hand_in, self._stop)}
+        own = self._all_rows, self._replicate, self._start, self._hand_in, self._stop
+        return {routine.__name__: routine for routine in own}
+
+    def offer_rows(self, sums: RowSums) -> None:
+        """Let rank 0 fetch few rows, once its requests have cost more than that would."""
+        n, width = self._problem.n_samples, len(self._problem.factor)
+        if self._may_travel and n <= c.FEW_ROWS and n * width <= c.SMALL_PROBLEM:
+            fetch = partial(Coordinator(self._comm, self.routines()).together, "_all_rows", None)
+            sums.copy_rows_after(c.USUAL_REQUESTS + n * width / c.ENTRIES_PER_REQUEST, fetch)
 
     def pays(self, working: WorkingSet, work: float) -> bool:
         """Whether restarts of this much work are worth a replica on every rank."""
         if working.sparsity.ids.tobytes() == self._replicated:
-            return True
+            return work >= c.LEAST_SHARED
         rows = self._problem.n_samples * working.state.m * needs_rows(working)
         if rows > c.REPLICATED_ENTRIES * self._may_travel:
             return False
@@ -99,15 +112,18 @@ class Sharing:
             self._replicated = ids.tobytes()
         fits = {name: getattr(working.state, name) for name in _FITS}
         ask("_start", series, first, working.state.ks, fits, limit(), driver.seconds_left())
-        began, done, running = time.perf_counter(), dict[int, Outcome](), True
+        began, exchange, done, running = time.perf_counter(), 0.0, dict[int, Outcome](), True
         try:
             for number in count(first):
                 while number not in done:
                     if driver.overtime() > 3 * c.GRACE:
                         return
-                    pause = max(c.PAUSE_SHARE * (time.perf_counter() - began), c.LEAST_PAUSE)
+                    asked = time.perf_counter()
+                    pause = max(c.PAUSE_SHARE * (asked - began), c.PAUSE_PER_EXCHANGE * exchange)
                     most = min(c.MOST_PAUSE, max(driver.seconds_left(), c.GRACE))
-                    done |= ask("_hand_in", min(pause, most), limit())
+                    pause = min(max(pause, c.LEAST_PAUSE), most)
+                    done |= ask("_hand_in", pause, limit())
+                    exchange = time.perf_counter() - asked - pause
                 yield done.pop(number)
         except Exception as error:
             running = not is_shared(error)
@@ -116,9 +132,15 @@ class Sharing:
             if running:
                 ask("_stop")
 
+    def _all_rows(self, ids: Indices | None) -> LocalObjective:
+        """On the features of these groups, or on all."""
+        problem = self._problem
+        every = np.arange(len(problem.factor))
+        features = every if ids is None else problem.by_feature.restrict(ids).columns
+        return all_rows(problem, features, self._comm)
+
     def _replicate(self, ids: Indices, n_sizes: int, gram: Floats | None, with_rows: bool) -> None:
-        features = self._problem.by_feature.restrict(ids).columns
-        rows = all_rows(self._problem, features, self._comm) if with_rows else None
+        rows = self._all_rows(ids) if with_rows else None
         with self._comm.agreed():
             self._replica = replica(self._problem, ids, n_sizes, gram, rows)
 

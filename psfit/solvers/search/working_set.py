@@ -56,27 +56,31 @@ class WorkingSet:
         eliminates = not n_sizes and has_many_levels(sums, sparsity.columns)
         self._elimination = Elimination(sums, sparsity.columns) if eliminates else None
         self.state = state = self._new_state()
-        if twin is None and n_sizes:
-            sums.coordinator.announce("keep", self.columns.ravel(), sums.combinations)
         #: The columns as rows, if the row sums are compiled.
         self.Z: Floats | None = twin.Z if twin else None
-        if self._elimination:
-            sums.coordinator.announce("keep", self.columns.ravel())
-            state.set(solve=Callback(self._solve, self._errors), eliminates=1)
-        elif sums.local:
-            objective = sums.local.restricted(self.columns.ravel())
-            self.Z = self.Z if twin else dense_columns(objective)
-        state.set(
-            pause=Callback(self._pause, self._errors),
-            row_sums=Callback(self._answer, self._errors)
-            if self.Z is None
-            else CompiledSums(objective, self.Z, state.request),
-        )
+        self._callback = Callback(self._answer, self._errors)
+        state.set(pause=Callback(self._pause, self._errors), row_sums=self._callback)
+        self._connect()
         self.take_ridge()
         if n_sizes:
             self._add_tableau()
         if twin and twin.gram is not None:
             self.take_gram(twin.gram)
+
+    def _connect(self) -> None:
+        """Have the rows made ready, and answer from compiled code if they are at hand."""
+        sums, columns, state = self.sums, self.columns.ravel(), self.state
+        self._local = sums.local
+        if self._original is None and self.n_sizes:
+            sums.coordinator.announce("keep", columns, sums.combinations)
+        if self._elimination:
+            sums.coordinator.announce("keep", columns)
+            state.set(solve=Callback(self._solve, self._errors), eliminates=1)
+        elif sums.local:
+            objective = sums.local.restricted(columns)
+            self.Z = self.Z if self._original else dense_columns(objective)
+            if self.Z is not None:
+                state.set(row_sums=CompiledSums(objective, self.Z, state.request))
 
     def _new_state(self) -> State:
         problem, sparsity, work = self.sums.problem, self.sparsity, self.sums.work
@@ -379,6 +383,9 @@ class WorkingSet:
                 ridge = self.state.ridge * model.theta[:size]
                 self._elimination.move_to(point, request.gradient[:size] + ridge)
                 request.hessian[:size] = self._elimination.diagonal[-size:]
+        self.sums.count_requests(max(self.n_sizes, 1))  # a path will make many more
+        if self.sums.local is not self._local:
+            self._connect()
         self._pause()
 
     def _solve(self) -> None:

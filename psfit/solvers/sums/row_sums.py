@@ -9,6 +9,7 @@ import numpy as np
 from psfit.comm.base import Communicator
 from psfit.comm.coordinator import Coordinator
 from psfit.kernels.arrays import TIE, Floats, Indices
+from psfit.problems.objective import LocalObjective
 from psfit.problems.problem import Problem, ProblemSummary
 from psfit.solvers.driver import Driver
 from psfit.solvers.sums.local import Combination, LocalSums, Point
@@ -56,6 +57,19 @@ class RowSums:
         nothing = np.zeros(0, np.intp)
         #: The model without features. A kink is smoothed in its objective.
         self.null = Fit(nothing, Point(nothing, problem.null_theta), problem.null_objective)
+        self._requests_left = np.inf
+        self._all_rows: Callable[[], LocalObjective]
+
+    def copy_rows_after(self, n_requests: float, all_rows: Callable[[], LocalObjective]) -> None:
+        """Once the search has made so many, fetch `all_rows`, and ask the other ranks no more."""
+        self._requests_left, self._all_rows = n_requests, all_rows
+
+    def count_requests(self, number: int) -> None:
+        """This may set `local`."""
+        self._requests_left -= number
+        if self._requests_left <= 0:
+            self._requests_left, self.local = np.inf, LocalSums(self._all_rows())
+            self.coordinator = Coordinator(Communicator(), self.local.routines())
 
     def tolerance(self, objective: float) -> float:
         """The least gain from `objective` that is not a tie or rounding error."""
