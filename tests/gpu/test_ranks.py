@@ -57,7 +57,7 @@ def test_a_grid_on_the_stand_in(machine):
 
 def test_doctor_names_the_devices_and_the_sums(machine):
     printed = scenario("doctor", ranks=2)
-    assert "2 x stand-in (80 GB)" in printed
+    assert "2 x stand-in (80 GB, kernels agree with the CPU)" in printed
     assert "GPU sums  NCCL" in printed
 
 

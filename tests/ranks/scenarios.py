@@ -255,7 +255,7 @@ def errors():
         raise ZeroDivisionError("unexpected")
 
     for culprit, target, solver in [
-        (1, "psfit.problems.dense.DenseDesign.gram", "auto"),
+        (1, "psfit.solvers.sums.in_memory.CompiledShare.newton_terms", "auto"),
         (0, "psfit.solvers.search.search.Search.descend", "auto"),
         (2, "psfit.problems.proximal.NewtonProximal.__call__", "bicadmm"),
     ]:
