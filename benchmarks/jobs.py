@@ -12,22 +12,18 @@ from benchmarks.measuring import ESTIMATORS, repeated, timed
 from psfit.solvers import BranchAndBound
 
 
-def _share(case, comm):
-    return (np.array_split(values, comm.size)[comm.rank].copy() for values in (case.X, case.y))
-
-
 def proof(loss, n, p, k, l2, gap, snr):
-    from mpi4py.MPI import COMM_WORLD as comm
+    from benchmarks.on_ranks import WORLD, share
 
     case = generated(int(n), int(p), int(k), loss, snr=float(snr))
-    X, y = _share(case, comm)
+    X, y = share(case.X, case.y)
     solver = BranchAndBound(gap=float(gap), time_limit=120)
-    model = ESTIMATORS[loss](2, l2=float(l2), solver=solver, comm=comm, n_threads=1)
+    model = ESTIMATORS[loss](2, l2=float(l2), solver=solver, comm=WORLD, n_threads=1)
     model.fit(X[:500, :10], y[:500])  # compile
     seconds, _ = timed(partial(model.set_params(k=case.k).fit, X, y), 1, warm=False)
     result = model.result_
     report = {"name": case.name, "seconds": seconds, "gap": result.gap, "nodes": result.nodes}
-    return report if comm.rank == 0 else None
+    return report if WORLD.rank == 0 else None
 
 
 def wide(loss):

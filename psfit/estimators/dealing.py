@@ -15,7 +15,7 @@ from scipy import sparse
 
 from psfit.comm.base import Communicator
 from psfit.estimators.training import Training
-from psfit.kernels.arrays import Floats
+from psfit.kernels.arrays import Floats, is_sparse
 from psfit.problems.blocks import Blocks, numbers_of
 from psfit.problems.levels import Codes
 from psfit.problems.losses import Cox
@@ -66,12 +66,13 @@ def _with_all_rows(ready: Training) -> Training | None:
     comm, driver, X = ready.comm, ready.driver, ready.X
     if not (comm.size == comm.n_shards > 1 and may_copy_rows(ready.settings.solver_object())):
         return None
-    stays = ready.device.is_gpu or driver.checkpoint is not None or is_streamed(numbers_of(X))
+    numbers = numbers_of(X)
+    stays = ready.device.is_gpu or driver.checkpoint is not None or is_streamed(numbers)
     entries, n_staying = comm.sum(np.array([X.shape[0] * X.shape[1], stays], np.float64))
     if n_staying or entries > SMALL_PROBLEM:
         return None
-    numbers = numbers_of(X).data if sparse.issparse(numbers_of(X)) else numbers_of(X)
-    if any(comm.collect(not np.isfinite(numbers).all())):  # its own rank is to name the row
+    finite = np.isfinite(numbers.data if is_sparse(numbers) else numbers).all()
+    if not all(comm.collect(finite)):  # its own rank is to name the row
         return None
     driver.control = replace(driver.control, seed=comm.broadcast(driver.control.seed))
     whole, target = copy.copy(ready), ready.target
@@ -95,6 +96,6 @@ def _stacked(parts: list[Any]) -> Any:
         return replace(first, blocks=[_stacked(list(blocks)) for blocks in by_kind])
     if isinstance(first, Codes):
         return replace(first, codes=np.concatenate([part.codes for part in parts]))
-    if any(map(sparse.issparse, parts)):
+    if any(map(is_sparse, parts)):
         return sparse.vstack(list(map(sparse.csr_array, parts)), "csr")
     return np.concatenate(parts)

@@ -88,7 +88,7 @@ class Sharing:
         """Let rank 0 fetch few rows, once its requests have cost more than that would."""
         n, width = self._problem.n_samples, len(self._problem.factor)
         if self._may_travel and n <= c.FEW_ROWS and n * width <= c.SMALL_PROBLEM:
-            fetch = partial(Coordinator(self._comm, self.routines()).together, "_all_rows", None)
+            fetch = partial(self._ask, "_all_rows", np.arange(width))
             sums.copy_rows_after(c.USUAL_REQUESTS + n * width / c.ENTRIES_PER_REQUEST, fetch)
 
     def pays(self, working: WorkingSet, work: float) -> bool:
@@ -105,8 +105,7 @@ class Sharing:
         self, working: WorkingSet, series: Series, first: int, limit: Callable[[], float]
     ) -> Generator[Outcome, None, None]:
         """On rank 0, `Series.outcomes` from the number `first` on."""
-        # Not the search's own coordinator, which may answer from a checkpoint.
-        ask, driver = Coordinator(self._comm, self.routines()).together, working.sums.driver
+        ask, driver = self._ask, working.sums.driver
         if (ids := working.sparsity.ids).tobytes() != self._replicated:
             ask("_replicate", ids, working.n_sizes, working.gram, needs_rows(working))
             self._replicated = ids.tobytes()
@@ -132,15 +131,16 @@ class Sharing:
             if running:
                 ask("_stop")
 
-    def _all_rows(self, ids: Indices | None) -> LocalObjective:
-        """On the features of these groups, or on all."""
-        problem = self._problem
-        every = np.arange(len(problem.factor))
-        features = every if ids is None else problem.by_feature.restrict(ids).columns
-        return all_rows(problem, features, self._comm)
+    def _ask(self, name: str, *arguments: Any) -> Any:
+        """Not through the search's own coordinator, which may answer from a checkpoint."""
+        return Coordinator(self._comm, self.routines()).together(name, *arguments)
+
+    def _all_rows(self, features: Indices) -> LocalObjective:
+        return all_rows(self._problem, features, self._comm)
 
     def _replicate(self, ids: Indices, n_sizes: int, gram: Floats | None, with_rows: bool) -> None:
-        rows = self._all_rows(ids) if with_rows else None
+        features = self._problem.by_feature.restrict(ids).columns
+        rows = self._all_rows(features) if with_rows else None
         with self._comm.agreed():
             self._replica = replica(self._problem, ids, n_sizes, gram, rows)
 

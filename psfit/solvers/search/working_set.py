@@ -58,6 +58,7 @@ class WorkingSet:
         self.state = state = self._new_state()
         #: The columns as rows, if the row sums are compiled.
         self.Z: Floats | None = twin.Z if twin else None
+        # Held here, since `_connect` may replace it in the state while it runs.
         self._callback = Callback(self._answer, self._errors)
         state.set(pause=Callback(self._pause, self._errors), row_sums=self._callback)
         self._connect()

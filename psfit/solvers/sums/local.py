@@ -134,7 +134,7 @@ class LocalSums:
 
     def newton_terms(self, point: Point, n_hessians: int) -> Floats:
         """The value, gradient and Hessians of a `Request`, end to end."""
-        if (features := self._compiled_places(point.columns)) is not None and self._compiled:
+        if self._compiled and (features := self._compiled_places(point.columns)) is not None:
             return self._compiled.newton_terms(features, point.theta, point.smoothing, n_hessians)
         objective, xp = self.restricted(point.columns), self._device.xp
         value, slopes, _ = self._row_terms(point)
@@ -173,9 +173,9 @@ class LocalSums:
 
     def hessian_rows(self, point: Point, left: Indices | None, columns: Indices) -> Floats:
         """The shared Hessian between the features of `left`, or of `columns`, and of `columns`."""
-        if left is not None and columns.tobytes() == self._working_key:
+        if left is not None and self._compiled and columns.tobytes() == self._working_key:
             own, wanted = self._compiled_places(point.columns), self._compiled_places(left)
-            if own is not None and wanted is not None and self._compiled:
+            if own is not None and wanted is not None:
                 return self._compiled.hessian_rows(own, point.theta, wanted)
         curvature, features = self._curvatures(point).shared(), self._view(columns).features
         return curvature.gram(features, None if left is None else self._view(left).features)
@@ -217,14 +217,16 @@ class LocalSums:
     def _compiled(self) -> CompiledShare | None:
         """For the working set. BLAS is quicker for the long blocks that a quadratic asks for."""
         loss = self._working.loss
-        Z = dense_columns(self._working) if loss.separable and not loss.quadratic else None
+        if self._place is None or loss.quadratic or not loss.separable:
+            return None
+        Z = dense_columns(self._working)
         return CompiledShare(self._working, Z) if Z is not None and Z.size else None
 
     def _compiled_places(self, columns: Indices) -> Indices | None:
         """Where the features of these columns are in the working set, if all are."""
         source, places = self._source(columns)
         q = 1 if source.y.ndim == 1 else len(source.y)
-        return places[::q] // q if self._place is not None and source is self._working else None
+        return places[::q] // q if source is self._working else None
 
     def _source(self, columns: Indices) -> tuple[LocalObjective, Indices]:
         if self._place is not None:
