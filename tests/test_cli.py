@@ -247,7 +247,11 @@ def test_types_are_judged_on_all_ranks_rows(tmp_path):
     ],
 )
 def test_an_error_under_mpirun_is_printed_once(houses, options, message):
-    job = launching.psfit("fit", houses, *options, ranks=3)
+    late = (  # a slow rank 0 must still get to speak
+        "import sys, time, psfit.cli as cli; time.sleep(1 - min(cli.launcher_rank(), 1));"
+        "sys.exit(cli.main())"
+    )
+    job = launching.run("-c", late, "fit", houses, *options, ranks=3)
     assert job.returncode != 0
     assert job.stderr.count(message) == 1
     assert "Traceback" not in job.stderr

@@ -105,6 +105,11 @@ def _flush() -> None:
     time.sleep(0.2)  # the launcher drops output that it has not forwarded yet
 
 
+def let_the_reporter_end_first() -> None:
+    """Where ranks cannot wait for each other: the first to fail takes the others with it."""
+    time.sleep(3)
+
+
 def abort_job(code: int) -> None:
     """End every rank. Does nothing if MPI is not running or this rank is alone."""
     mpi = sys.modules.get("mpi4py.MPI")
@@ -120,7 +125,7 @@ def abort_job_on_uncaught_error() -> None:
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if is_shared(error) and launcher_rank() > 0:
-            time.sleep(3)  # rank 0 reports and aborts first, unless it has caught the error
+            let_the_reporter_end_first()  # unless it has caught the error
         report(kind, error, trace)
         abort_job(1)
         if launched() and "mpi4py.MPI" not in sys.modules:
