@@ -1,11 +1,13 @@
 """Checks of settings, each raising a ValueError that names the argument."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Mapping, Set
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+
+from psfit.kernels.arrays import Indices
 
 
 def require_integer(name: str, value: Any, *, least: int = 0) -> None:
@@ -32,6 +34,21 @@ def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
     """`value` is one of the strings `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def group_numbers(name: str, labels: Any, size: int) -> Indices:
+    """An integer for each of `size` labels of any kind, equal where they are."""
+    if isinstance(labels, Mapping | Set):
+        raise ValueError(
+            f"{name} must be a sequence with a label for each column, not a {type(labels).__name__}"
+        )
+    labels = list(labels) if np.iterable(labels) and not isinstance(labels, str) else [labels]
+    if len(labels) != size or not all(isinstance(label, Hashable) for label in labels):
+        raise ValueError(f"{name} must have one label for each of the {size} columns")
+    if any(label != label for label in labels):
+        raise ValueError(f"{name} contains NaN; give each column a label")
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(label, len(numbers)) for label in labels], dtype=np.intp)
 
 
 def non_finite_message(argument: str, value: float, place: str) -> str:

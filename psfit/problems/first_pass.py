@@ -12,6 +12,7 @@ from psfit.kernels.arrays import Floats, Indices
 from psfit.kernels.host import HOST, Device
 from psfit.problems.blocks import Blocks, design_of
 from psfit.problems.checks import non_finite_message
+from psfit.problems.constraints import Limits, Linear
 from psfit.problems.design import Design
 from psfit.problems.losses.base import Loss
 from psfit.problems.losses.classification import Logistic
@@ -41,6 +42,9 @@ class Specification:
     forced: Sequence[int] = ()
     #: Columns that the others and the intercept span, which only a ridge has a use for.
     redundant: Sequence[int] = ()
+    #: By column, and in the user's units.
+    linear: Linear | None = None
+    limits: Limits | None = None
 
 
 def build_problem(
@@ -107,7 +111,7 @@ def build_problem(
         local = replace(local, y=device.xp.zeros_like(local.y))
 
     with comm.agreed():
-        k = k if l2 else min(k, int(n_samples) + len(spec.forced))
+        k = k if l2 or spec.linear else min(k, int(n_samples) + len(spec.forced))
         sparsity, bounds = _sparsity(spec, k, factor, q, l2)
     ridge_shape = np.repeat(np.ones(len(factor)) if spec.standardize else factor**2, q)
     return Problem(
@@ -128,7 +132,7 @@ def build_problem(
         centre=centre,
         factor=factor,
         level=level,
-        many_levels=_many_levels(X, sparsity.columns[::q] // q),
+        many_levels=() if sparsity.is_constrained else _many_levels(X, sparsity.columns[::q] // q),
         null_theta=null_theta,
         null_objective=float(null_objective),
         null_gradient=gradient,
@@ -180,6 +184,7 @@ def _sparsity(
     if spec.bounds is not None:
         usable &= spec.bounds.any(axis=0)
     sparsity = Sparsity.build(k, usable, spec.groups, spec.forced)
+    sparsity = sparsity.subject_to(spec.linear and spec.linear.rescaled(factor), spec.limits)
     sparsity = sparsity if q == 1 else sparsity.with_outputs(q)
     if spec.bounds is None:
         return sparsity, None

@@ -44,6 +44,8 @@ class ProblemSummary:
     softmax: bool = False
     #: The features of each text column that has over `MANY_LEVELS` in `sparsity`.
     many_levels: tuple[Indices, ...] = ()
+    #: The Hessian of a quadratic of one output, without the ridge, if it is known.
+    gram: Floats | None = None
     #: Where this rank's arrays are; the one field that may differ between ranks.
     device: Device = HOST
 
@@ -54,7 +56,9 @@ class ProblemSummary:
         if q == 1:
             return own
         box = None if own.box is None else own.box[:, ::q]
-        return replace(own, columns=own.columns[::q] // q, starts=own.starts // q, box=box)
+        linear = own.linear and own.linear.take(np.arange(0, len(own.columns), q))
+        columns = own.columns[::q] // q
+        return replace(own, columns=columns, starts=own.starts // q, box=box, linear=linear)
 
     def ridge_in_theta(self, columns: Indices) -> Floats:
         """The ridge on the intercepts that are variables, which is zero, and on these columns."""

@@ -1,6 +1,6 @@
 """The sparsity set: at most k groups of columns, some of them forced, within bounds."""
 
-from collections.abc import Hashable, Mapping, Sequence, Set
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -10,7 +10,8 @@ import numpy as np
 from psfit import kernels
 from psfit.kernels.arrays import Floats, Indices, Mask, top_k
 from psfit.kernels.lazy import cached_property
-from psfit.problems.checks import require_integer
+from psfit.problems.checks import group_numbers, require_integer
+from psfit.problems.constraints import Limits, Linear
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,11 @@ class Sparsity:
     starts: Indices
     #: Lower and upper bounds on the coefficients of `columns`, shape (2, columns); they admit 0.
     box: Floats | None = None
+    #: Constraints on those coefficients, and the least size of each that is not zero.
+    linear: Linear | None = None
+    min_size: Floats | None = None
+    #: With a label for each group.
+    limits: Limits | None = None
 
     @classmethod
     def build(
@@ -92,18 +98,62 @@ class Sparsity:
 
     def restrict(self, groups: Indices) -> "Sparsity":
         """The set over the groups at these ascending positions."""
+        return self._of(groups, int(np.searchsorted(groups, self.n_forced)), self.ids[groups])
+
+    def narrowed(self, forced: Indices, excluded: Indices) -> "Sparsity":
+        """The set with the groups at some positions forced too, and some left out; numbered anew."""
+        groups = np.arange(len(self))
+        forced = np.union1d(groups[: self.n_forced], forced).astype(np.intp)
+        order = np.concatenate([forced, np.setdiff1d(groups, np.append(forced, excluded))])
+        return self._of(order, len(forced), groups[: len(order)])
+
+    def _of(self, groups: Indices, n_forced: int, ids: Indices) -> "Sparsity":
         starts = np.concatenate([[0], np.cumsum(self.sizes[groups])]).astype(np.intp)
-        n_forced = int(np.searchsorted(groups, self.n_forced))
         entries = self.entries(groups)
-        box = None if self.box is None else self.box[:, entries]
-        k = min(self.k, len(groups))
-        return Sparsity(k, n_forced, self.ids[groups], self.columns[entries], starts, box)
+        return Sparsity(
+            min(self.k, len(groups)),
+            n_forced,
+            ids,
+            self.columns[entries],
+            starts,
+            None if self.box is None else self.box[:, entries],
+            self.linear and self.linear.take(entries),
+            None if self.min_size is None else self.min_size[entries],
+            self.limits and self.limits.take(groups),
+        )
+
+    def subject_to(self, linear: Linear | None, limits: Limits | None) -> "Sparsity":
+        """The set with constraints that are by column number. Linear ones always come with a box."""
+        own = self
+        if linear:
+            unbounded = np.full((2, len(self.columns)), [[-np.inf], [np.inf]])
+            own = replace(own.within(unbounded), linear=linear.take(self.columns))
+        if limits:
+            by_group = limits.take(self.columns[self.starts[:-1]])
+            if (by_group.labels.repeat(self.sizes) != limits.labels[self.columns]).any():
+                raise ValueError(
+                    "columns that enter together must share their label in group_limits"
+                )
+            if (by_group.room(np.arange(self.n_forced)) < 0).any():
+                raise ValueError("include forces more features than group_limits allows")
+            own = replace(own, limits=by_group)
+        return own
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether k and the box are not all that a model must keep to."""
+        return bool(self.linear or self.limits)
+
+    def admitted(self, ranked: Indices) -> Indices:
+        """Those of these positions that the limits admit, if each is taken in turn."""
+        return ranked[self.limits.admitted(ranked)] if self.limits else ranked
 
     def with_outputs(self, q: int) -> "Sparsity":
         """The set in which each column has become q; see `OutputsDesign`."""
         columns = (q * self.columns[:, None] + np.arange(q)).ravel()
         box = None if self.box is None else self.box.repeat(q, axis=1)
-        return replace(self, columns=columns, starts=q * self.starts, box=box)
+        linear = self.linear and self.linear.take(np.arange(len(columns)) // q)
+        return replace(self, columns=columns, starts=q * self.starts, box=box, linear=linear)
 
     @property
     def is_bounded(self) -> bool:
@@ -144,21 +194,6 @@ class Sparsity:
         fixed = self.starts[self.n_forced]
         free = vector[fixed:], self.starts[self.n_forced :] - fixed, self.k - self.n_forced
         return np.append(vector[:fixed], kernels.l0_proximal(*free)[0])
-
-
-def group_numbers(name: str, labels: Any, size: int) -> Indices:
-    """An integer for each of `size` labels of any kind, equal where they are."""
-    if isinstance(labels, Mapping | Set):
-        raise ValueError(
-            f"{name} must be a sequence with a label for each column, not a {type(labels).__name__}"
-        )
-    labels = list(labels) if np.iterable(labels) and not isinstance(labels, str) else [labels]
-    if len(labels) != size or not all(isinstance(label, Hashable) for label in labels):
-        raise ValueError(f"{name} must have one label for each of the {size} columns")
-    if any(label != label for label in labels):
-        raise ValueError(f"{name} contains NaN; give each column a label")
-    numbers: dict[Hashable, int] = {}
-    return np.array([numbers.setdefault(label, len(numbers)) for label in labels], dtype=np.intp)
 
 
 def checked_sparsity(

@@ -81,7 +81,7 @@ class Run:
         self._problem, self._comm, self._driver = problem, comm, driver
         self._local = LocalSums(problem.local)
         self._sharing = None
-        if comm.size == comm.n_shards > 1:
+        if comm.size == comm.n_shards > 1 and problem.gram is None:
             self._sharing = Sharing(problem, comm, may_travel=parts.copies_rows)
         #: The solver, once the ADMM has run out of iterations.
         self._exhausted: Any = None

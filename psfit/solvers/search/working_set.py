@@ -203,6 +203,7 @@ class WorkingSet:
         """Fetch a quadratic's whole Gram matrix at once, unless its rows are cheap one by one."""
         sums, columns, m = self.sums, self.columns, self.state.m
         few = m <= 4 * self.sparsity.widest_support + 4 * SPARE_GROUPS
+        few |= sums.problem.gram is not None and m * m <= CACHED_ENTRIES
         if not sums.problem.quadratic or not (
             few or (sums.work.height * m > CHEAP_ROW and m <= LARGEST_FACTOR)
         ):

@@ -12,6 +12,7 @@ from psfit.kernels.arrays import TIE, Floats, Indices
 from psfit.problems.objective import LocalObjective
 from psfit.problems.problem import Problem, ProblemSummary
 from psfit.solvers.driver import Driver
+from psfit.solvers.sums.gram import GramSums
 from psfit.solvers.sums.local import Combination, LocalSums, Point
 from psfit.solvers.sums.work import Work
 
@@ -52,6 +53,8 @@ class RowSums:
         local: LocalSums | None = None,
         combinations: Sequence[Combination] = (),
     ) -> None:
+        if problem.gram is not None:
+            coordinator, local = GramSums(problem, coordinator), None
         self.problem, self.coordinator, self.driver = problem, coordinator, driver
         self.local, self.work, self.combinations = local, Work(problem), combinations
         nothing = np.zeros(0, np.intp)

@@ -21,7 +21,8 @@ class Work:
     """A running total, and the price of each operation."""
 
     def __init__(self, problem: ProblemSummary) -> None:
-        n, p = problem.n_samples, len(problem.ridge)
+        # With the Gram matrix at hand, any number of rows costs the least.
+        n, p = problem.n_samples if problem.gram is None else 1, len(problem.ridge)
         self.spent = 0.0
         # Small problems all cost the same, so that weights and repeated rows take the same route.
         rows = max(n, 64)
