@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from psfit.estimators.persistence import load, save
     from psfit.estimators.regressor import SparseRegressor
     from psfit.estimators.solving import solve
-    from psfit.estimators.studies import fit_path, selection_frequencies
+    from psfit.estimators.studies import best_subsets, fit_path, selection_frequencies
     from psfit.estimators.tuned import SparseClassifierCV, SparseCoxCV, SparseRegressorCV
     from psfit.io.read import read
     from psfit.problems.aggregative import AggregativeProblem
@@ -38,6 +38,7 @@ __all__ = [
     "SparseCoxCV",
     "SparseRegressor",
     "SparseRegressorCV",
+    "best_subsets",
     "dirichlet_clients",
     "fit_path",
     "load",
@@ -65,6 +66,7 @@ _HOMES = {
     "SparseCoxCV": "psfit.estimators.tuned",
     "SparseRegressor": "psfit.estimators.regressor",
     "SparseRegressorCV": "psfit.estimators.tuned",
+    "best_subsets": "psfit.estimators.studies",
     "dirichlet_clients": "psfit.problems.dirichlet",
     "fit_path": "psfit.estimators.studies",
     "load": "psfit.estimators.persistence",

@@ -7,13 +7,20 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from psfit.estimators.paths import used_columns
+from psfit.estimators.ranking import Ranking
 from psfit.estimators.selection import Validation
 from psfit.estimators.sizes import Sizes
 from psfit.estimators.stability import Stability
 from psfit.solvers.result import Result
 from psfit.text import printable
 
-__all__ = ["plot_convergence", "plot_path", "plot_stability", "plot_validation"]
+__all__ = [
+    "plot_best_subsets",
+    "plot_convergence",
+    "plot_path",
+    "plot_stability",
+    "plot_validation",
+]
 
 # As many as have their own colour.
 _NAMED = 10
@@ -113,6 +120,30 @@ def plot_stability(stability: Stability, *, most: int = 20, ax: Axes | None = No
         xlim=(0, 1), xlabel=f"chosen in {stability.n_subsamples} subsamples, with k = {stability.k}"
     )
     ax.xaxis.set_major_formatter(PercentFormatter(1))
+    return ax
+
+
+def plot_best_subsets(best: Any, *, most: int = 20, ax: Axes | None = None) -> Axes:
+    """Which features each model from `psfit.best_subsets` has, for the `most` commonest.
+
+    A mark's colour says by how much the model's objective is above the best.
+    """
+    if isinstance(best, list) and best and all(hasattr(each, "_model") for each in best):
+        best = Ranking([each._model for each in best])
+    ranking = _expect(best, Ranking, "the result of best_subsets")
+    ax, counts, size = _axes(ax), ranking.counts(), len(ranking.models)
+    names = list(counts)[:most]
+    held = np.array([[name in own for name in names] for own in ranking.features()])
+    models, rows = np.nonzero(held)
+    excesses = np.array(ranking.excesses())
+    limits = {"vmin": 0, "vmax": max(excesses.max(), 1e-4)}
+    marks = ax.scatter(models + 1, rows, c=excesses[models], marker="s", zorder=2, **limits)
+    ax.figure.colorbar(marks, ax=ax, label="excess over the best", format=PercentFormatter(1))
+    labels = [f"{_label(name)} ({counts[name]})" for name in names]
+    ax.set_yticks(np.arange(len(names)), labels, parse_math=False)
+    ax.set(xlabel="rank", xlim=(0.5, size + 0.5), ylim=(max(len(names), 1) - 0.5, -0.5))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.grid(axis="y", color="0.9")
     return ax
 
 

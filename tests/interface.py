@@ -25,6 +25,7 @@ from psfit.comm.base import Traffic
 from psfit.estimators.criteria import Candidate
 from psfit.estimators.selection import Validation
 from psfit.estimators.stability import Stability
+from psfit.estimators.studies import BestSubsets
 from psfit.io.on_disk import OnDisk
 from psfit.solvers.bicadmm.iteration import State
 from psfit.solvers.result import Step
@@ -33,7 +34,7 @@ from psfit.solvers.summary import Summary
 #: Every other module is internal.
 MODULES = ("psfit", "psfit.losses", "psfit.plots", "psfit.solvers", "psfit.torch")
 #: Classes that users are handed, but neither import nor make.
-HANDED = (Candidate, Stability, State, Step, Traffic, Validation)
+HANDED = (BestSubsets, Candidate, Stability, State, Step, Traffic, Validation)
 #: Of these, only the members named here are public.
 OPAQUE = {
     "Loss": {"classifies", "derivatives", "link"},
@@ -91,6 +92,7 @@ def of_command():
     with tempfile.TemporaryDirectory() as folder:
         _X.to_csv(data := Path(folder) / "data.csv", index=False)
         choosing = "--l2", "0", "--criterion", "bic", "--stability", "2", "--profile"
+        choosing += "--n-best", "2"
         for name, options in {"fit": choosing, "path": ("-k", "1")}.items():
             with contextlib.redirect_stdout(io.StringIO()) as out:
                 main([name, str(data), "--target", "a", "--json", *options])

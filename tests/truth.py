@@ -47,9 +47,14 @@ def objective_on(columns, X, y, loss, l2, weights=None, fit_intercept=True, stan
 
 def enumerated(X, y, k, loss, l2, groups=None, include=(), **options):
     """The least objective over every choice of k groups."""
+    return ranked(X, y, k, loss, l2, groups, include, **options)[0][0]
+
+
+def ranked(X, y, k, loss, l2, groups=None, include=(), **options):
+    """The objective and the columns of every choice of k groups, the best first."""
     groups = np.arange(X.shape[1]) if groups is None else np.asarray(groups)
     forced = set(groups[list(include)])
     free = sorted(set(groups) - forced)
     choices = ([*forced, *choice] for choice in combinations(free, k - len(forced)))
     supports = (np.flatnonzero(np.isin(groups, choice)) for choice in choices)
-    return min(objective_on(support, X, y, loss, l2, **options) for support in supports)
+    return sorted((objective_on(own, X, y, loss, l2, **options), tuple(own)) for own in supports)

@@ -14,6 +14,7 @@ from psfit.cli.report import as_json, choice_as_json
 from psfit.cli.terminal import note, show
 from psfit.comm.launch import mark_shared
 from psfit.estimators.folds import shuffled_folds
+from psfit.estimators.ranking import ranking_of
 from psfit.estimators.selection import FITS_IN_A_CHOICE, Choice, choose
 from psfit.estimators.sizes import largest_size
 from psfit.estimators.stability import stability_of
@@ -29,7 +30,10 @@ def run(args: Namespace) -> int:
     with comm.agreed():
         choice = _choice(args)
     k, n_fits = (largest_size(choice.ks), FITS_IN_A_CHOICE) if choice else (args.k, 1)
-    with job(args, comm, k, n_fits + (args.stability or 0)) as (ready, dropped):
+    with job(args, comm, k, n_fits + (args.stability or 0) + (args.n_best or 0)) as (
+        ready,
+        dropped,
+    ):
         model, studies = _fit(args, ready, choice)
     ready.meter.stamp(model.result, ready.driver.phases)
     profile = gathered(model.result, comm) if args.profile else []
@@ -68,6 +72,8 @@ def _choice(args: Namespace) -> Choice | None:
     """How to choose k; None if it is given."""
     if args.stability is not None:
         require_integer("--stability", args.stability, least=1)
+    if args.n_best is not None:
+        require_integer("--n-best", args.n_best, least=1)
     options = args.max_k, args.criterion, args.folds, args.one_standard_error or None
     if args.k is not None:
         if any(option is not None for option in options):
@@ -102,6 +108,11 @@ def _fit(args: Namespace, ready: Training, choice: Choice | None) -> tuple[Model
         model = sizes.model(sizes.ks.index(validation.k))
         model.result.warnings = [*model.result.warnings, *notes]
         studies = {"path": sizes, "validation": validation}
+    if args.n_best:
+        k, l2, earlier = model.settings["k"], model.settings["l2"], model.result.warnings
+        studies["best_subsets"], notes = ranking_of(ready, k, l2, args.n_best, model.result)
+        model = studies["best_subsets"].models[0]  # a heuristic may have found a better one
+        model.result.warnings = list(dict.fromkeys([*earlier, *notes]))
     if args.stability:
         settings = model.settings
         studies["stability"], notes = stability_of(
@@ -121,5 +132,5 @@ def _print(
         if found.fold_scores is not None:
             way = f"{len(found.fold_scores)}-fold cross-validation"
         summary.facts["chosen"] = f"k = {found.k} of {found.ks[0]} to {found.ks[-1]}, by {way}"
-    others = [studies.get("stability"), profile and profile_summary(profile, model.result)]
-    show(summary, *filter(None, others))
+    others = [studies[name].summary() for name in ("best_subsets", "stability") if name in studies]
+    show(summary, *others, *([profile_summary(profile, model.result)] if profile else []))

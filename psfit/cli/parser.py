@@ -41,6 +41,9 @@ def _fit_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="show how often each column is chosen in N half-samples",
     )
+    output.add_argument(
+        "--n-best", type=int, metavar="N", help="show the N best subsets, and what they share"
+    )
     choice = parser.add_argument_group("choosing k, and the ridge unless --l2 is given")
     choice.add_argument("--max-k", type=int, metavar="K", help="try every size up to this")
     choice.add_argument("--criterion", choices=["cv", "aic", "bic", "ebic"], help="default: cv")

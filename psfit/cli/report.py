@@ -28,7 +28,7 @@ def as_json(model: Model) -> dict[str, Any]:
 
 
 def choice_as_json(studies: dict[str, Any]) -> dict[str, Any]:
-    """The scores by which k was chosen and the selection frequencies, where there are any."""
+    """The scores by which k was chosen, the best subsets and the selection frequencies, if any."""
     found: dict[str, Any] = {}
     if validation := studies.get("validation"):
         scores = validation.scores.astype(object)
@@ -39,6 +39,8 @@ def choice_as_json(studies: dict[str, Any]) -> dict[str, Any]:
             "l2s": validation.l2s.tolist(),
             "scores": scores.tolist(),
         }
+    if ranking := studies.get("best_subsets"):
+        found["best_subsets"] = [as_json(model) for model in ranking.models]
     if stability := studies.get("stability"):
         order = stability.ranked(len(stability.names))
         found["stability"] = {stability.names[j]: stability.frequencies[j] for j in order}

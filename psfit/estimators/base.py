@@ -74,8 +74,7 @@ class SparseLinearModel(BaseEstimator):
         except BaseException:
             self.__dict__ = before  # an earlier fit stays whole
             raise
-        self._adopt(model)
-        self._labels = data.labels if model.encoding.names is None else None
+        self._adopt(model, data.labels)
         for message in model.result.warnings:
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         return self
@@ -113,10 +112,11 @@ class SparseLinearModel(BaseEstimator):
         resources = Resources(comm, meter, self.device, self.n_threads, progress, checkpoint)
         return data, settings, resources
 
-    def _adopt(self, model: Model) -> None:
-        """Set the fitted attributes."""
+    def _adopt(self, model: Model, labels: Any = None) -> None:
+        """Set the fitted attributes, given any `labels` of the frame's columns."""
         encoding, result = model.encoding, model.result
         self._model, self.result_ = model, result
+        self._labels = labels if encoding.names is None else None
         self.n_features_in_ = encoding.n_inputs
         if encoding.names is not None:
             self.feature_names_in_ = np.array(encoding.names, dtype=object)

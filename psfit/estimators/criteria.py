@@ -64,7 +64,7 @@ def candidates(
         ready.target.weights,
         Models.of(problem, [*distinct.values()]).predictors(problem),
     )
-    n = float(comm.sum(np.array([weights.sum(), (weights > 0).sum()], np.float64)).max())
+    n = float(max(comm.sum(np.array([weights.sum()]))[0], ready.count_rows()))
     found = {}
     for key, compact in distinct.items():
         columns = (q * compact.rows[:, None] + np.arange(q))[compact.result.coef != 0]

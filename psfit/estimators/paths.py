@@ -53,8 +53,7 @@ def sizes_of(
     """A path's results as models."""
     template = ready.model(results[0].whole())
     spreads = 1 / np.where(problem.factor > 0, problem.factor, np.inf)
-    if ready.encoding.symmetric:
-        results = [Compact.of(ready.reported(each.whole())) for each in results]
+    results = [Compact.of(ready.reported(each.whole())) for each in results]
     return Sizes(ks, l2, results, template, ready.forced, spreads)
 
 

@@ -1,5 +1,6 @@
 """Best-subset regression."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -7,11 +8,20 @@ import pandas as pd
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
-from psfit.comm.grid import connect_any
+from psfit.comm.base import Communicator
+from psfit.comm.grid import GridCommunicator, connect_any
 from psfit.estimators.base import SparseLinearModel, keep
+from psfit.estimators.gram_rows import rows_of
 from psfit.estimators.incomplete import scored_rows
-from psfit.estimators.settings import require_loss
-from psfit.estimators.targets import checked_target, checked_weights, finite_numbers, one_per_row
+from psfit.estimators.settings import Settings, require_loss
+from psfit.estimators.targets import (
+    Data,
+    checked_target,
+    checked_weights,
+    finite_numbers,
+    one_per_row,
+)
+from psfit.estimators.training import Resources
 from psfit.kernels.arrays import Floats
 
 
@@ -19,6 +29,38 @@ class Regression(RegressorMixin, SparseLinearModel):
     """What the regressors share."""
 
     loss: Any
+
+    def fit_gram(
+        self,
+        gram: Any,
+        Xy: Any,
+        *,
+        n_samples: int,
+        yy: Any = None,
+        X_mean: Any = None,
+        y_mean: Any = None,
+    ) -> Self:
+        """`fit` under the squared loss, from sums over the rows of centred X and y.
+
+        With `comm`, each rank passes the sums over its own rows, and their number. It centres
+        them on the means of all ranks' rows, or else passes the means that it used.
+
+        Parameters
+        ----------
+        gram : array or data frame of shape (n_features, n_features)
+            X'X. A frame's columns name the features. If it is only positive semidefinite up to
+            the rounding of its entries, a nearby matrix that is so exactly is fitted.
+        Xy : array of shape (n_features,) or (n_features, n_outputs)
+            X'y.
+        n_samples : int
+            The number of rows.
+        yy : float, or array of shape (n_outputs,), optional
+            y'y. It does not change the model, but a criterion needs it. Without it, the objective
+            and its bound are off by a constant.
+        X_mean, y_mean : arrays of shape (n_features,) and (n_outputs,), optional
+            What centring subtracted. Without them the intercept is 0.
+        """
+        return self._fit(gram, Xy, n_samples=n_samples, yy=yy, X_mean=X_mean, y_mean=y_mean)
 
     def predict(self, X: Any, *, offset: Any = None) -> Floats:
         """The predicted mean of each row. A model fitted with an `offset` needs one here too."""
@@ -59,6 +101,31 @@ class Regression(RegressorMixin, SparseLinearModel):
         elif self._model.offset:
             raise ValueError("the model was fitted with an offset, so pass one; offset=0 is none")
         return self._model.mean(eta)
+
+    def _inputs(
+        self, X: Any, y: Any, comm: Communicator, by_row: dict[str, Any]
+    ) -> tuple[Data, Settings, Resources]:
+        """It also takes the arguments of `fit_gram`, which `n_samples` marks."""
+        if "n_samples" not in by_row:
+            return super()._inputs(X, y, comm, by_row)
+        given = {f"the use of {name}": by_row.get(name) is not None for name in ("yy", "X_mean")}
+        with comm.agreed():
+            self._require_gram_suits(by_row.get("yy"))
+            if isinstance(comm, GridCommunicator):
+                raise ValueError("fit_gram does not split columns: pass a communicator, not a Grid")
+            rows = rows_of(X, y, **by_row)
+        comm.require_same(given)
+        n_samples = int(comm.sum(np.array([float(rows.n_samples)]))[0])
+        weighted = {"sample_weight": rows.weights}
+        data, settings, resources = super()._inputs(rows.X, rows.y, comm, weighted)
+        data = replace(data, n_samples=n_samples, centred=by_row.get("X_mean") is None)
+        return data, settings, resources
+
+    def _require_gram_suits(self, yy: Any) -> None:
+        if self.loss != "squared":
+            raise ValueError(
+                f"a Gram matrix settles the squared loss only, and not {self.loss!r}. Use fit"
+            )
 
     def _arguments(self) -> dict[str, Any]:
         require_loss(self.loss, classifies=False)

@@ -1,4 +1,4 @@
-"""An estimator fitted many times: at every size, or on subsamples."""
+"""An estimator fitted many times: at every size, for the runners-up, or on subsamples."""
 
 import inspect
 import warnings
@@ -13,6 +13,7 @@ from psfit.estimators.base import SparseLinearModel
 from psfit.estimators.paths import path_of
 from psfit.estimators.persistence import plain_kind
 from psfit.estimators.preparing import training
+from psfit.estimators.ranking import Ranking, ranking_of
 from psfit.estimators.settings import Settings
 from psfit.estimators.sizes import Sizes, largest_size, require_sizes
 from psfit.estimators.stability import Stability, stability_of
@@ -76,7 +77,7 @@ def fit_path(estimator: Any, X: Any, y: Any, ks: Any = None, **fit_arguments: An
     estimator : SparseRegressor, SparseClassifier or SparseCox
         It gives the settings, and is not changed.
     X, y, **fit_arguments
-        As for its `fit`.
+        As for its `fit`; or, with `n_samples`, as for its `fit_gram`.
     ks : int or sequence of int, optional
         The sizes, or the largest. By default every size up to the estimator's k.
     """
@@ -89,6 +90,45 @@ def fit_path(estimator: Any, X: Any, y: Any, ks: Any = None, **fit_arguments: An
     for message in sizes.warnings():
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return Path(sizes, estimator)
+
+
+class BestSubsets(Summarised, list[Any]):
+    """A list of fitted estimators, the best first, which shows itself as a table."""
+
+    def summary(self) -> Summary:
+        """Each model's objective and features, apart from those that are in all."""
+        return Ranking([estimator._model for estimator in self]).summary()
+
+
+def best_subsets(
+    estimator: Any, X: Any, y: Any, n_best: int = 10, **fit_arguments: Any
+) -> BestSubsets:
+    """The best models among all subsets of k features. Collective if the estimator has a `comm`.
+
+    A model's status is "optimal", and its lower bound holds, against every model that is not
+    listed before it. Subsets that give the same model, as when a bound holds a coefficient at
+    zero, are listed once. It costs about ``n_best * k`` fits.
+
+    Parameters
+    ----------
+    estimator : SparseRegressor, SparseClassifier or SparseCox
+        It gives the settings, and is not changed. Its `time_limit` is for the whole list.
+    X, y, **fit_arguments
+        As for its `fit`; or, with `n_samples`, as for its `fit_gram`.
+    n_best : int
+        How many to list, if there are so many.
+    """
+    data, settings, resources = _inputs(estimator, X, y, fit_arguments)
+    n_fits = n_best if isinstance(n_best, int) else 1  # it is checked later
+    with training(data, settings, resources, n_fits=n_fits) as ready:
+        ready.warn(stacklevel=2)
+        ranking, notes = ranking_of(ready, settings.k, settings.l2, n_best)
+    for message in notes:
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    best = BestSubsets(estimator.__sklearn_clone__() for _ in ranking.models)
+    for twin, model in zip(best, ranking.models, strict=True):
+        twin._adopt(model, data.labels)
+    return best
 
 
 def selection_frequencies(
@@ -113,6 +153,9 @@ def selection_frequencies(
         The chance that a row is in a subsample.
     """
     data, settings, resources = _inputs(estimator, X, y, fit_arguments)
+    with resources.comm.agreed():
+        if data.n_samples is not None:
+            raise ValueError("subsamples need rows, which a Gram matrix does not have")
     n_fits = n_subsamples if isinstance(n_subsamples, int) else 1  # it is checked later
     with training(data, settings, resources, n_fits=n_fits) as ready:
         ready.warn(stacklevel=2)
@@ -132,6 +175,9 @@ def _inputs(
         )
     comm = connect_any(estimator.comm)
     with comm.agreed():
-        inspect.signature(estimator.fit).bind(X, y, **fit_arguments)
+        method = "fit_gram" if fit_arguments.keys() & {"n_samples", "yy"} else "fit"
+        if not hasattr(estimator, method):
+            raise TypeError("n_samples and yy go with a Gram matrix, which needs a SparseRegressor")
+        inspect.signature(getattr(estimator, method)).bind(X, y, **fit_arguments)
         twin = estimator.__sklearn_clone__()
     return twin._inputs(X, y, comm, fit_arguments)

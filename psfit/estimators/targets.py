@@ -46,6 +46,10 @@ class Data:
     #: If rows were dropped: how many on all ranks, and which of an estimator's own are left.
     n_dropped: int = 0
     kept: Mask | None = None
+    #: If these rows only have the sums of products of others: how many those are on all ranks,
+    #: and whether their means are unknown.
+    n_samples: int | None = None
+    centred: bool = False
 
     def places(self) -> Places:
         """Where the rows came from."""

@@ -102,7 +102,7 @@ class Training:
             self.spec: Specification = settings.spec(self.encoding, self.target.loss)
             n_outputs = len(self.target.y) if self.target.y.ndim > 1 else 1
             require_host_memory(self.X, min(int(settings.k), self.X.shape[1]), n_outputs)
-        self.notes += self._inspected(data)
+        self.notes += self._inspected(data) if data.n_samples is None else []
         self.device: Device = HOST
 
     def warn(self, stacklevel: int) -> None:
@@ -127,7 +127,9 @@ class Training:
         return len(columns if self.spec.groups is None else np.unique(self.spec.groups[columns]))
 
     def count_rows(self) -> int:
-        """How many rows have a positive weight."""
+        """How many rows have a positive weight, or are behind a Gram matrix."""
+        if self._data.n_samples is not None:
+            return self._data.n_samples
         return int(self.comm.sum(np.array([float((self.target.weights > 0).sum())]))[0])
 
     def own_rows(self) -> tuple[slice, int]:
@@ -173,11 +175,15 @@ class Training:
         settings, driver, y = self.settings, self.driver, self.target.y
         shape = self.encoding.n_reported, len(y) if y.ndim > 1 else 1
         if start is not None and start.shape == shape:
-            start = np.pad(start, ((0, len(self.encoding.symmetric)), (0, 0)))
+            start = self.padded(start)
             driver.control = replace(driver.control, start=start)
         problem = partial(self.problem, settings.k, settings.l2)
         name = "fit" if start is None else f"fit from {digest(start)}"
         return self.model(driver.solved(name, settings.solver_object(), problem, self.comm))
+
+    def padded(self, coef: Floats) -> Floats:
+        """Reported coefficients over the whole design matrix: a reference level has zero."""
+        return np.pad(coef, ((0, len(self.encoding.symmetric)), (0, 0)))
 
     def chosen(self, used: np.ndarray) -> np.ndarray:
         """The columns in a model whose coefficients are nonzero on those `used`."""
@@ -190,7 +196,11 @@ class Training:
         return forced[forced < self.encoding.n_reported]
 
     def reported(self, result: Result) -> Result:
-        """The result with each text column's levels compared with its reference."""
+        """The result for the user's rows, with text levels compared with their references."""
+        if self._data.n_samples is not None:
+            result = replace(result, n_samples=self._data.n_samples)
+        if self._data.centred:  # its intercepts are rounding
+            result = replace(result, intercept=np.zeros_like(result.intercept))
         if not self.encoding.symmetric:
             return result
         coef, shift = self.encoding.against_references(result.coef)

@@ -116,6 +116,16 @@ class SparseRegressorCV(Tuned, Regression):
             X, y, sample_weight=sample_weight, offset=offset, groups=groups, clients=clients
         )
 
+    def _require_gram_suits(self, yy: Any) -> None:
+        super()._require_gram_suits(yy)
+        if self.criterion == "cv":
+            raise ValueError(
+                "cross-validation needs rows, which a Gram matrix does not have. Set criterion to "
+                "'aic', 'bic', 'ebic' or a callable"
+            )
+        if yy is None:
+            raise ValueError("a criterion needs the residuals' sum of squares: pass yy, for y'y")
+
 
 class SparseClassifierCV(Tuned, Classification):
     """`SparseClassifier` with k and the ridge chosen together; see `SparseRegressorCV`.
