@@ -57,6 +57,12 @@ def test_wide_data_with_a_copy_and_a_constant(known):
     assert model.result_.status == "optimal"
 
 
+def test_a_perfect_fit_is_optimal():
+    for seed in range(5):
+        X = problem("squared", seed=seed)[0]
+        assert from_sums(SparseRegressor(2), X, X[:, 1] - X[:, 5]).result_.status == "optimal"
+
+
 def test_frames_give_names_to_several_outputs(rows, tmp_path):
     X = pd.DataFrame(rows[0]).add_prefix("g")
     Y = pd.DataFrame({"first": rows[1], "second": rows[1][::-1] + X["g6"]})

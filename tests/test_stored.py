@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_equal
 from sklearn.base import clone
 
 import psfit
@@ -30,6 +30,11 @@ def model_version(path):
 def checkpoint_version(path):
     with zipfile.ZipFile(path) as archive:
         return json.loads(archive.read("checkpoint.json"))["version"]
+
+
+def plain_arguments(model):
+    """SciPy's constraints have no equality of their own."""
+    return model.get_params() | {"constraints": list(map(vars, model.constraints or ()))}
 
 
 def torch_version(path):
@@ -70,7 +75,7 @@ def test_a_stored_model_keeps_its_settings_and_can_be_saved_again(tmp_path, path
     for field in ("objective", "lower_bound", "status", "method", "n_samples"):
         assert again["result"][field] == getattr(model.result_, field) == stored["result"][field]
     assert (model.k, model.l2) == (stored["settings"]["k"], stored["settings"]["l2"])
-    assert psfit.load(tmp_path / "again.json").get_params() == model.get_params()
+    assert_equal(plain_arguments(psfit.load(tmp_path / "again.json")), plain_arguments(model))
 
 
 def test_a_model_of_version_1_predicts():
@@ -103,6 +108,14 @@ def test_models_of_version_4_predict():
     model = psfit.load(STORED / "model-v4-reference.json")
     assert (model.reference, model.intercept_) == ({"shift": "late"}, pytest.approx(20))
     assert_allclose(model.predict(rows), [11, np.nan])
+
+
+def test_a_model_of_version_5_predicts_and_keeps_its_constraints():
+    model = psfit.load(STORED / "model-v5.json")
+    assert_allclose(model.predict(np.eye(3)), [[2, 0], [0, 0], [0, 3]], atol=1e-9)
+    assert (model.shared_support, model.group_limits) == (False, (["a", "a", "b"], {"a": 1}))
+    (constraint,) = model.constraints
+    assert_equal((constraint.A, constraint.lb, constraint.ub), ([[1, 1, 1]], [-np.inf], [5]))
 
 
 def test_an_old_model_counts_durations_as_its_fit_did(tmp_path):

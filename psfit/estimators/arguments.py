@@ -162,6 +162,8 @@ def _by_position(settings: Settings, columns: pd.Index) -> list[str]:
     by_column = {"feature_groups": settings.feature_groups}
     if isinstance(settings.bounds, tuple | list):
         by_column |= {f"bounds[{side}]": limits for side, limits in enumerate(settings.bounds)}
+    if isinstance(settings.group_limits, tuple | list) and settings.group_limits:
+        by_column["group_limits[0]"] = settings.group_limits[0]
     notes = misaligned(columns, _indexes(by_column), "columns")
     items = [] if settings.include is None else as_list(settings.include)
     if not (positions := [x for x in items if isinstance(x, int) and 0 <= x < len(columns)]):

@@ -45,6 +45,8 @@ class SparseLinearModel(BaseEstimator):
     verbose: bool
     # An estimator that an earlier release pickled has none of these.
     reference: Any = None
+    constraints: Any = None
+    group_limits: Any = None
     missing = "error"
     #: The labels of the fit's frame, if they were not names.
     _labels: Any = None

@@ -14,6 +14,7 @@ from psfit.comm.base import Communicator
 from psfit.comm.launch import TerminatedError, is_shared, termination
 from psfit.io.atomic import remove_drafts, require_writable
 from psfit.io.checkpoint_file import Saved, read_checkpoint, write_checkpoint
+from psfit.io.model_file import LATER_SETTINGS
 from psfit.problems.checks import require_flag, require_number
 from psfit.solvers.checkpoint import CheckpointState
 from psfit.solvers.driver import Driver
@@ -128,7 +129,7 @@ def early_identity(checkpoint: Checkpoint) -> dict[str, Any] | None:
 
 def difference_of(saved: dict[str, Any], identity: dict[str, Any]) -> str | None:
     """In words, the first way in which a run is not the saved one."""
-    identity = _as_json(identity)
+    identity, saved = LATER_SETTINGS | _as_json(identity), LATER_SETTINGS | saved
     # A setting that the file lacks came with a later version, and has its default.
     for name, there in (saved | {"reference": saved.get("reference")}).items():
         if there != (here := identity.get(name)):

@@ -88,6 +88,8 @@ class SparseCox(Survival):
         feature_groups: Any = None,
         include: Any = None,
         bounds: Any = None,
+        constraints: Any = None,
+        group_limits: Any = None,
         reference: Any = None,
         missing: str = "error",
         solver: Any = "auto",

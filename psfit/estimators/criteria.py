@@ -24,7 +24,7 @@ _LARGEST_EXACT = 100
 class Candidate:
     """A fitted model, as a criterion sees it."""
 
-    #: The features, or groups, in the model and in X.
+    #: The features, or groups, in the model and in X; summed over outputs that each choose.
     size: int
     n_features: int
     n_samples: float
@@ -69,7 +69,7 @@ def candidates(
     for key, compact in distinct.items():
         columns = (q * compact.rows[:, None] + np.arange(q))[compact.result.coef != 0]
         own, copies, ridge = local, 1.0, l2 * problem.ridge_shape[columns]
-        if q > 1 and len(columns) > _LARGEST_EXACT:
+        if q > 1 and len(columns) > _LARGEST_EXACT and not ready.has_own_supports:
             own, copies = local.one_output(), len(columns) / len(compact.rows) - problem.softmax
             columns, ridge = compact.rows, l2 * problem.ridge_shape[q * compact.rows]
         size = own.n_intercepts + len(columns)
@@ -96,8 +96,13 @@ def candidates(
             deviance = (
                 n * q * math.log(2 * max(loss, _PERFECT * problem.null_objective, 1e-300) / q)
             )
-        n_chosen = ready.count_groups(ready.chosen(compact.rows))
-        found[key] = Candidate(n_chosen, ready.n_groups, n, l2, loss, deviance, df)
+        if compact.result.objective == np.inf:  # the constraints rule this size out
+            loss = deviance = np.inf
+        supports = [compact.rows]
+        if ready.has_own_supports:
+            supports = [compact.rows[coef != 0] for coef in compact.result.coef.T]
+        n_chosen = sum(ready.count_groups(ready.chosen(rows)) for rows in supports)
+        found[key] = Candidate(n_chosen, ready.n_groups * len(supports), n, l2, loss, deviance, df)
     return [found[key] for key in keys]
 
 

@@ -11,8 +11,8 @@ from psfit.estimators.paths import problem_for
 from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.problem import Problem
+from psfit.solvers.each_output import drafts_of
 from psfit.solvers.models import Models
-from psfit.solvers.paths import drafts_of
 from psfit.solvers.plan import PathPlan
 
 _NEEDS = "each needs a weight above zero in its test rows, and every class or an event in the rest"
@@ -58,7 +58,7 @@ def _fold(ready: Training, plan: PathPlan, train: Floats, test: Floats) -> tuple
     if not (ready.can_fit(train) and ready.comm.sum(np.array([ready.target.weights @ test]))[0]):
         return np.zeros(0), np.zeros(0, np.intp)
     problem = problem_for(ready, plan, train)
-    plan, solver = replace(plan, n_forced=ready.n_forced), ready.settings.solver_object()
+    plan, solver = replace(plan, n_forced=ready.n_forced), ready.solver
     drafts = drafts_of(solver, problem, ready.comm, ready.driver, plan)
     used = np.unique(np.concatenate([models.columns for models in drafts]))
     with ready.driver.phase("validation"):

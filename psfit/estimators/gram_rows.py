@@ -96,7 +96,9 @@ def _root(gram: Floats, Xy: Floats, yy: Floats | None) -> Floats:
     even = (unit + unit.T) / 2
     R, Z = _factored(even, Xy, yy) or _repaired(even, Xy, yy, _rounding(gram, unit))
     # The outputs' products with each other do not matter, so one row holds all their residuals.
-    left = np.zeros(Z.shape[1]) if yy is None else np.sqrt(np.maximum(yy - (Z * Z).sum(axis=0), 0))
+    explained = (Z * Z).sum(axis=0)
+    left = 0 * explained if yy is None else yy - explained
+    left = np.sqrt(np.where(left > _LEAST_PIVOT * explained, left, 0))
     return np.block([[R * lengths, Z], [np.zeros(len(gram)), left]])
 
 

@@ -11,7 +11,7 @@ from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.factor import LARGEST_FACTOR, Cholesky
 from psfit.problems.problem import Problem
-from psfit.solvers.paths import paths_of
+from psfit.solvers.each_output import paths_of
 from psfit.solvers.plan import PathPlan
 from psfit.solvers.result import Compact
 from psfit.solvers.search.constants import RIDGES_IN_A_RUN, SMALL_PROBLEM
@@ -19,7 +19,7 @@ from psfit.solvers.search.constants import RIDGES_IN_A_RUN, SMALL_PROBLEM
 
 def fit_paths(ready: Training, plan: PathPlan, problem: Problem) -> list[list[Compact]]:
     """The results by ridge and size, given the problem of the largest size. Collective."""
-    plan, solver = replace(plan, n_forced=ready.n_forced), ready.settings.solver_object()
+    plan, solver = replace(plan, n_forced=ready.n_forced), ready.solver
     comm, driver = ready.comm, ready.driver
 
     runs = [plan.l2s[i : i + RIDGES_IN_A_RUN] for i in range(0, len(plan.l2s), RIDGES_IN_A_RUN)]
@@ -34,7 +34,16 @@ def fit_paths(ready: Training, plan: PathPlan, problem: Problem) -> list[list[Co
         # Then no run starts from another's fits, on any number of ranks.
         return [path for run, _ in dealt(ready, of_run, [()] * len(runs)) for path in run]
 
-    return driver.stage(f"paths {plan.key}", comm, paths)
+    found = driver.stage(f"paths {plan.key}", comm, paths)
+    return [[_zero_if_infeasible(compact, problem) for compact in path] for path in found]
+
+
+def _zero_if_infeasible(compact: Compact, problem: Problem) -> Compact:
+    if compact.result.objective != np.inf:
+        return compact
+    q = problem.n_outputs
+    result = replace(compact.result, coef=np.zeros((0, q)), intercept=np.zeros(q))
+    return Compact(compact.rows[:0], len(problem.factor), result)
 
 
 def problem_for(ready: Training, plan: PathPlan, counts: Floats | None = None) -> Problem:

@@ -61,10 +61,15 @@ def ranking_of(
     comm = ready.comm
     with comm.agreed():
         require_integer("n_best", n_best, least=1)
+        if ready.has_own_supports:
+            raise ValueError(
+                "with shared_support=False each output has its own best subsets: pass one at a time"
+            )
     comm.require_same({"n_best": n_best})
     first = first and replace(first, coef=ready.padded(first.coef))
-    solver, problem = ready.settings.solver_object(), ready.problem(k, l2)
-    results, cut = runners_up(solver, problem, comm, ready.driver, int(n_best), first)
+    problem = ready.problem(k, l2)
+    results, cut = runners_up(ready.solver, problem, comm, ready.driver, int(n_best), first)
+    ready.require_feasible(results[0])
     models = [ready.model(result) for result in results]
     own = {"k": int(k), "l2": float(l2)}
     models = [replace(model, settings=model.settings | own) for model in models]

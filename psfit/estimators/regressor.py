@@ -29,6 +29,8 @@ class Regression(RegressorMixin, SparseLinearModel):
     """What the regressors share."""
 
     loss: Any
+    # An estimator that an earlier release pickled does not have it.
+    shared_support = True
 
     def fit_gram(
         self,
@@ -142,7 +144,7 @@ class SparseRegressor(Regression):
     """Regression with at most k features.
 
     Minimises the weighted mean of a loss of ``eta = x'coef + intercept``, plus
-    ``(l2/2) |coef|^2``. Several outputs share their features, and their losses add up.
+    ``(l2/2) |coef|^2``. The losses of several outputs add up.
 
     Parameters
     ----------
@@ -166,6 +168,14 @@ class SparseRegressor(Regression):
         Limits on the coefficients, in the units of X, which must admit 0. Each is a number, one
         for each column, or None; ``(0, None)`` gives a non-negative fit. Those of a text
         column limit each level's difference from the reference level.
+    constraints : `scipy.optimize.LinearConstraint`, or a list of them, optional
+        ``lb <= A @ coef_ <= ub``, in the units of X, with a column of A for each of `coef_names_`.
+        Several outputs need ``shared_support=False``, and then each of them is constrained.
+    group_limits : (labels, most), optional
+        A label for each column of X, and the most features with one label that a model may have:
+        one number for all labels, or a dict by label.
+    shared_support : bool, default True
+        Whether several outputs use the same k features. If not, each has its own k.
     reference : dict, optional
         By a text column's name, the level that its others are compared with. By default the first
         of an ordered category, and otherwise the first in the alphabet.
@@ -230,6 +240,9 @@ class SparseRegressor(Regression):
         feature_groups: Any = None,
         include: Any = None,
         bounds: Any = None,
+        constraints: Any = None,
+        group_limits: Any = None,
+        shared_support: bool = True,
         reference: Any = None,
         missing: str = "error",
         solver: Any = "auto",

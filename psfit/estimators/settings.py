@@ -12,6 +12,7 @@ from psfit.io.names import require_columns
 from psfit.io.table import level_name
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.checks import require_choice, require_flag, require_integer, require_number
+from psfit.problems.constraints import Limits, Linear
 from psfit.problems.first_pass import Specification
 from psfit.problems.losses import LOSSES, Cox, Loss
 from psfit.problems.sparsity import group_numbers
@@ -52,6 +53,9 @@ class Settings:
     feature_groups: Any = None
     include: Any = None
     bounds: Any = None
+    constraints: Any = None
+    group_limits: Any = None
+    shared_support: bool = True
     reference: Any = None
     missing: str = "error"
     solver: Any = "auto"
@@ -72,6 +76,7 @@ class Settings:
         require_number("l2", self.l2)
         require_flag("fit_intercept", self.fit_intercept)
         require_flag("standardize", self.standardize)
+        require_flag("shared_support", self.shared_support)
         require_choice("effort", self.effort, EFFORTS)
         if not isinstance(self.solver, tuple(solver_classes().values())):
             require_choice("solver", self.solver, SOLVERS)
@@ -90,9 +95,10 @@ class Settings:
         require_choice("loss", self.loss, LOSSES)
         return Cox(self.ties) if self.loss == "cox" else LOSSES[self.loss]
 
-    def spec(self, encoding: Encoding, loss: Loss) -> Specification:
+    def spec(self, encoding: Encoding, loss: Loss, n_outputs: int) -> Specification:
         """The arguments in terms of the columns of the design matrix."""
         limits = self._limits(encoding.n_inputs)
+        by_label = Limits.of(self.group_limits, encoding.n_inputs)
         return Specification(
             loss=loss,
             fit_intercept=bool(self.fit_intercept),
@@ -102,6 +108,8 @@ class Settings:
             names=None if encoding.levels else encoding.names,
             forced=self._forced_columns(encoding),
             redundant=range(encoding.n_reported, len(encoding.sources)),
+            linear=self._linear(encoding, n_outputs),
+            limits=by_label and by_label.take(encoding.sources),
         )
 
     def references(self) -> dict[str, str]:
@@ -163,6 +171,19 @@ class Settings:
             )
         limits = np.array([np.broadcast_to(side, width) for side in sides])
         return limits if np.isfinite(limits).any() else None
+
+    def _linear(self, encoding: Encoding, n_outputs: int) -> Linear | None:
+        """The constraints on `coef_`, as constraints on the design matrix's coefficients."""
+        if (linear := Linear.of(self.constraints, encoding.n_reported)) is None:
+            return None
+        if n_outputs > 1 and self.shared_support:
+            raise ValueError(
+                f"constraints need one output or two classes, but coef_ has {n_outputs} rows. "
+                "A regressor with shared_support=False constrains each output"
+            )
+        # A level's reported coefficient is its own less that of the reference.
+        of_level = encoding.sources[: encoding.n_reported, None] == np.array(encoding.symmetric)
+        return replace(linear, matrix=np.hstack([linear.matrix, -linear.matrix @ of_level]))
 
     def _group_labels(self, encoding: Encoding) -> Indices | None:
         """An integer for each column of the design matrix; None if each is on its own."""

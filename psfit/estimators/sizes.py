@@ -11,7 +11,7 @@ from psfit.estimators.training import Training
 from psfit.io.model_file import Model
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.checks import require_integer
-from psfit.solvers.result import Compact
+from psfit.solvers.result import Compact, Status
 from psfit.solvers.summary import Summary
 
 LARGEST_DEFAULT_K = 50
@@ -40,9 +40,11 @@ class Sizes:
         return replace(like, chosen=chosen, settings=settings, result=result)
 
     def warnings(self) -> list[str]:
-        """Each warning of any size, once."""
+        """Each warning of any size, once. Constraints are expected to rule out the smallest."""
         first: dict[str, int] = {}
         for k, compact in zip(self.ks, self.results, strict=True):
+            if compact.result.status == Status.INFEASIBLE and k < self.ks[-1]:
+                continue
             for message in compact.result.warnings:
                 first.setdefault(message, k)
         return [f"From k = {k}: {message}" for message, k in first.items()]
@@ -57,8 +59,10 @@ class Sizes:
                 for sign, sources in (("+", now - before), ("-", before - now))
                 for source in sorted(sources)
             ]
-            gap = "" if compact.result.gap is None else f"{compact.result.gap:.2%}"
-            rows.append([str(k), f"{compact.result.objective:.8g}", gap, " ".join(changes)])
+            result = compact.result
+            figures = [f"{result.objective:.8g}", "" if result.gap is None else f"{result.gap:.2%}"]
+            figures = [str(result.status), ""] if result.objective == np.inf else figures
+            rows.append([str(k), *figures, " ".join(changes)])
             before = now
         title = f"Best model of each size ({self.template.loss} loss, l2 = {self.l2:g})"
         header = ["k", "objective", "gap", "features in (+) and out (-)"]

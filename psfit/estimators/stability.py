@@ -47,7 +47,7 @@ def stability_of(
     ready: Training, k: int, l2: float, count: int, fraction: float
 ) -> tuple[Stability, list[str]]:
     """Fit `count` subsamples; with any warnings. Collective."""
-    comm, encoding, solver = ready.comm, ready.encoding, ready.settings.solver_object()
+    comm, encoding, solver = ready.comm, ready.encoding, ready.solver
     with comm.agreed():
         require_integer("n_subsamples", count, least=1)
         require_number("fraction", fraction, positive=True)
@@ -61,6 +61,7 @@ def stability_of(
             return None
         name = f"subsample {index} of {fraction!r}, k = {k}, l2 = {l2!r}"
         result = own.driver.solved(name, solver, partial(own.problem, k, l2, rows), own.comm)
+        own.require_feasible(result)
         return own.chosen(np.flatnonzero(result.coef.any(axis=1)))
 
     items = zip(subsamples(ready, count, fraction))

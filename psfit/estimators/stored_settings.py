@@ -15,6 +15,9 @@ from psfit.estimators.settings import (
     sides_of,
     solver_classes,
 )
+from psfit.io.model_file import LATER_SETTINGS
+from psfit.kernels.arrays import Floats
+from psfit.problems.constraints import Limits, Linear
 from psfit.problems.losses import Huber, Loss
 
 
@@ -24,11 +27,11 @@ def stored(settings: Settings) -> dict[str, Any]:
     for name in ("feature_groups", "include"):
         values[name] = None if values[name] is None else as_list(values[name])
     values["reference"] = settings.references() or None
-    if settings.bounds is not None:  # JSON has no infinity
-        values["bounds"] = [
-            np.where(np.isinf(s), np.array(None), s).tolist() for s in sides_of(settings.bounds)
-        ]
-    if isinstance(settings.class_weight, Mapping):  # nor keys that are numbers
+    if settings.bounds is not None:
+        values["bounds"] = list(map(_without_infinity, sides_of(settings.bounds)))
+    values["constraints"] = _stored_constraints(settings.constraints)
+    values["group_limits"] = _stored_limits(settings.group_limits)
+    if isinstance(settings.class_weight, Mapping):  # JSON has no keys that are numbers
         pairs = ([plain(label), float(weight)] for label, weight in settings.class_weight.items())
         values["class_weight"] = sorted(pairs, key=repr)
     if type(settings.loss) is Huber:
@@ -45,7 +48,8 @@ def stored(settings: Settings) -> dict[str, Any]:
         kept = (field.name for field in fields(kind) if field.compare)
         values["solver"] = {"name": kind.__name__}
         values["solver"] |= {name: plain(getattr(settings.solver, name)) for name in kept}
-    return values
+    unused = [name for name, default in LATER_SETTINGS.items() if values[name] == default]
+    return {name: value for name, value in values.items() if name not in unused}
 
 
 def restored(saved: dict[str, Any]) -> dict[str, Any]:
@@ -62,8 +66,55 @@ def restored(saved: dict[str, Any]) -> dict[str, Any]:
     if isinstance(values["solver"], dict):
         solver = dict(values["solver"])
         values["solver"] = solver_classes()[solver.pop("name")](**solver)
-    if values["feature_groups"] is not None:  # JSON has turned any tuple into a list
-        values["feature_groups"] = [
-            tuple(x) if isinstance(x, list) else x for x in values["feature_groups"]
-        ]
+    if values["feature_groups"] is not None:
+        values["feature_groups"] = list(map(_label, values["feature_groups"]))
+    if constraints := values.get("constraints"):
+        values["constraints"] = [_constraint(**constraints)]
+    if limits := values.get("group_limits"):
+        labels, most = limits
+        most = {_label(label): own for label, own in most} if isinstance(most, list) else most
+        values["group_limits"] = list(map(_label, labels)), most
     return values
+
+
+def _without_infinity(values: Floats) -> Any:
+    """JSON has none."""
+    return np.where(np.isinf(values), np.array(None), values).tolist()
+
+
+def _label(value: Any) -> Any:
+    """JSON has turned any tuple into a list."""
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _stored_constraints(constraints: Any) -> dict[str, Any] | None:
+    """All their rows as one constraint."""
+    listed = constraints if isinstance(constraints, list | tuple) else [constraints]
+    shape = np.shape(getattr(next(iter(listed), None), "A", 0))
+    if len({np.shape(each.A)[1:] for each in listed if hasattr(each, "A")}) > 1:
+        raise ValueError("every constraint needs one column for each coefficient, but they differ")
+    if (linear := Linear.of(constraints, shape[-1] if shape else 0)) is None:
+        return None
+    lower, upper = map(_without_infinity, (linear.lower, linear.upper))
+    return {"A": linear.matrix.tolist(), "lb": lower, "ub": upper}
+
+
+def _constraint(A: Any, lb: list[Any], ub: list[Any]) -> Any:
+    from scipy.optimize import LinearConstraint
+
+    lower, upper = (
+        [-np.inf if x is None else x for x in lb],
+        [np.inf if x is None else x for x in ub],
+    )
+    return LinearConstraint(np.array(A, np.float64), lower, upper)
+
+
+def _stored_limits(group_limits: Any) -> list[Any] | None:
+    if group_limits is None:
+        return None
+    is_pair = isinstance(group_limits, list | tuple) and len(group_limits) == 2
+    labels = as_list(group_limits[0]) if is_pair else []
+    Limits.of(group_limits, len(labels))  # for its checks
+    if not isinstance(most := group_limits[1], Mapping):
+        return [labels, int(most)]
+    return [labels, sorted(([plain(label), int(own)] for label, own in most.items()), key=repr)]

@@ -17,7 +17,7 @@ from psfit.estimators.stored_settings import stored
 from psfit.estimators.targets import Data, Target, class_weights, has_names
 from psfit.io.encoding import Encoding
 from psfit.io.inspection import alike_levels, negative_times, suspect_numbers
-from psfit.io.model_file import Model
+from psfit.io.model_file import LATER_SETTINGS, Model
 from psfit.io.names import Names
 from psfit.io.on_disk import OnDisk
 from psfit.io.table import Places, Table
@@ -31,7 +31,8 @@ from psfit.problems.placement import require_host_memory
 from psfit.problems.problem import Problem
 from psfit.solvers import FederatedGates
 from psfit.solvers.checkpoint import code_digest, digest
-from psfit.solvers.driver import Control, Driver
+from psfit.solvers.driver import Control, Driver, Solver
+from psfit.solvers.each_output import EachOutput
 from psfit.solvers.meter import Meter
 from psfit.solvers.result import Result, Step
 
@@ -88,7 +89,7 @@ class Training:
             names = list(min(known)) if known and names is None and not n_rows else names
         columns = {"the number of columns": n_inputs, "the list of column names": names}
         saves = {"the use of a checkpoint": resources.checkpoint is not None}
-        comm.require_same(columns | target.layout() | self._stored | saves)
+        comm.require_same(columns | target.layout() | LATER_SETTINGS | self._stored | saves)
 
         progress = resources.progress if comm.rank == 0 else None
         self.driver = Driver(Control(settings.effort, seed, settings.time_limit, None, progress))
@@ -99,8 +100,8 @@ class Training:
             self.notes = list(data.notes)
             self.encoding, self.X = self._encoded(data.X, plain, target.weights > 0)
         with comm.agreed():
-            self.spec: Specification = settings.spec(self.encoding, self.target.loss)
             n_outputs = len(self.target.y) if self.target.y.ndim > 1 else 1
+            self.spec: Specification = settings.spec(self.encoding, self.target.loss, n_outputs)
             require_host_memory(self.X, min(int(settings.k), self.X.shape[1]), n_outputs)
         self.notes += self._inspected(data) if data.n_samples is None else []
         self.device: Device = HOST
@@ -111,6 +112,17 @@ class Training:
             with self.comm.agreed():  # a filter may make them errors on some ranks only
                 for message in self.notes:
                     warnings.warn(message, UserWarning, stacklevel=stacklevel + 1)
+
+    @property
+    def has_own_supports(self) -> bool:
+        """Whether there are several outputs that each choose their own features."""
+        return self.target.y.ndim > 1 and not self.settings.shared_support
+
+    @property
+    def solver(self) -> Solver:
+        """The solver of its problems."""
+        solver = self.settings.solver_object()
+        return EachOutput(solver) if self.has_own_supports else solver
 
     @property
     def n_groups(self) -> int:
@@ -179,7 +191,16 @@ class Training:
             driver.control = replace(driver.control, start=start)
         problem = partial(self.problem, settings.k, settings.l2)
         name = "fit" if start is None else f"fit from {digest(start)}"
-        return self.model(driver.solved(name, settings.solver_object(), problem, self.comm))
+        self.require_feasible(result := driver.solved(name, self.solver, problem, self.comm))
+        return self.model(result)
+
+    def require_feasible(self, result: Result) -> None:
+        """Raise the result's own message if it has no model."""
+        if result.objective != np.inf:
+            return
+        with self.comm.agreed():
+            silent = f"no model within the constraints was found; the status is {result.status}"
+            raise ValueError(" ".join(result.warnings) or silent)
 
     def padded(self, coef: Floats) -> Floats:
         """Reported coefficients over the whole design matrix: a reference level has zero."""

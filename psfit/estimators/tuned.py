@@ -35,6 +35,7 @@ class Tuned(SparseLinearModel):
         with training(data, settings, resources, n_fits=FITS_IN_A_CHOICE) as ready:
             ready.warn(stacklevel=4)
             self.validation_, sizes, notes = choose(ready, choice, data.groups)
+            ready.require_feasible(sizes.results[sizes.ks.index(self.validation_.k)].result)
         self.k_, self.l2_, self.path_ = self.validation_.k, self.validation_.l2, Path(sizes, self)
         self.best_estimator_ = self.path_.estimator(self.k_)
         model = self.best_estimator_._model
@@ -87,6 +88,9 @@ class SparseRegressorCV(Tuned, Regression):
         feature_groups: Any = None,
         include: Any = None,
         bounds: Any = None,
+        constraints: Any = None,
+        group_limits: Any = None,
+        shared_support: bool = True,
         reference: Any = None,
         missing: str = "error",
         solver: Any = "auto",
@@ -148,6 +152,8 @@ class SparseClassifierCV(Tuned, Classification):
         feature_groups: Any = None,
         include: Any = None,
         bounds: Any = None,
+        constraints: Any = None,
+        group_limits: Any = None,
         reference: Any = None,
         missing: str = "error",
         solver: Any = "auto",
@@ -188,6 +194,8 @@ class SparseCoxCV(Tuned, Survival):
         feature_groups: Any = None,
         include: Any = None,
         bounds: Any = None,
+        constraints: Any = None,
+        group_limits: Any = None,
         reference: Any = None,
         missing: str = "error",
         solver: Any = "auto",

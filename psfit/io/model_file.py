@@ -19,7 +19,9 @@ from psfit.problems.losses.classification import likeliest, probabilities
 from psfit.solvers.result import Result, Status
 
 FORMAT = "psfit-model"
-VERSION = 4
+VERSION = 5
+#: The settings that came with version 5, and their defaults, at which they are not stored.
+LATER_SETTINGS = {"constraints": None, "group_limits": None, "shared_support": True}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -80,8 +82,10 @@ def write_model(model: Model, path: str | os.PathLike[str]) -> None:
             for index, name in enumerate(encoding.names)
         ]
     origin = asdict(model.needed_origin())
+    # Earlier releases can open a model that has none of the later settings.
+    version = 4 if model.settings.keys().isdisjoint(LATER_SETTINGS) else VERSION
     document = {
-        **header_of(FORMAT, VERSION),
+        **header_of(FORMAT, version),
         "loss": model.loss,
         "link": model.link,
         "target": model.target,
