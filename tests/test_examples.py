@@ -1,5 +1,6 @@
-"""The examples with agents, in one process and under mpirun."""
+"""The examples; those with agents both in one process and under mpirun."""
 
+import runpy
 from importlib import import_module
 from itertools import combinations
 
@@ -64,3 +65,25 @@ def test_the_microgrids_plan_well_and_respect_the_feeder(microgrids, lyapunov):
     for grid, log in zip(grids, logs, strict=True) if lyapunov else ():
         errors = np.abs(np.append(grid.charge, log["charge"]) - microgrids.REFERENCE_CHARGE)
         assert (errors[1:] <= microgrids.SHRINK * errors[:-1] + 1e-6).all()
+
+
+def as_script(monkeypatch, name, *arguments):
+    """An example's variables, once it has run in this process."""
+    monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+
+
+@pytest.mark.parametrize("real", [False, True])
+def test_fine_mapping_has_one_causal_variant_in_each_set(monkeypatch, tmp_path, request, real):
+    data = [request.getfixturevalue("data_dir") / "finemapping.npz"] if real else []
+    ran = as_script(monkeypatch, "finemapping", *data, "--plot", tmp_path / "picture.png")
+    sets, causal = ran["signals"](ran["best"], ran["R"]), ran["study"]["causal"]
+    assert [np.intersect1d(own, causal).tolist() for own in sets.values()] == [[j] for j in causal]
+    assert all(np.abs(ran["R"][lead, own]).min() > 0.9 for lead, own in sets.items())
+    assert (tmp_path / "picture.png").stat().st_size > 5000
+
+
+def test_the_lorenz_equations_are_found(monkeypatch, capsys):
+    ran = as_script(monkeypatch, "lorenz")
+    assert ran["terms"](ran["model"]) == [pytest.approx(own, rel=0.02) for own in ran["TRUTH"]]
+    assert "PySINDy's default: " in capsys.readouterr().out
