@@ -64,7 +64,7 @@ class ConsensusProblem:
     @cached_property
     def model(self) -> ConvexModel:
         """The compiled CVXPY model."""
-        return ConvexModel(self.objective, self.constraints, [self.variable], sparse=True)
+        return ConvexModel(self.objective, self.constraints, [self.variable])
 
     def agreed_sparsity(self, comm: Communicator) -> Sparsity:
         """Check the problem on every agent, and return the set that x lies in. Collective."""

@@ -47,9 +47,7 @@ class CoupledProblem:
         terms = [term for term in (self.inequality, self.equality) if term is not None]
         if not terms:
             raise ValueError("CoupledProblem needs an inequality or an equality")
-        return ConvexModel(
-            self.objective, self.constraints, terms, sparse=False, reported=self.variable
-        )
+        return ConvexModel(self.objective, self.constraints, terms, reported=self.variable)
 
 
 def right_side(problem: CoupledProblem) -> tuple[Floats, Mask]:

@@ -11,12 +11,12 @@ from psfit.comm.graph import Graph
 from psfit.comm.network import Network
 from psfit.kernels.arrays import Floats
 from psfit.problems.checks import require_choice, require_integer, require_number
+from psfit.problems.cone_program import InfeasibleError
 from psfit.problems.consensus import ConsensusProblem
-from psfit.problems.convex import InfeasibleError
 from psfit.problems.coupled import CoupledProblem
 from psfit.solvers.driver import Driver
 from psfit.solvers.hybrid.variants import Decision, Prices, Variant
-from psfit.solvers.result import Result
+from psfit.solvers.result import Result, Status
 
 _METHOD = "hybrid admm"
 # Residuals need a sum over the network, so they are taken only this often, ...
@@ -83,7 +83,10 @@ class HybridADMM:
                 raise ValueError(
                     "HybridADMM solves convex problems only: pass k=None, or use BiCADMM"
                 )
-        return iterate(self, Decision(problem, len(sparsity.columns)), comm, driver)
+        result = iterate(self, Decision(problem, len(sparsity.columns), comm), comm, driver)
+        if not problem.smooth and result.status in (Status.CONVERGED, Status.MAX_ITER):
+            problem.model.require_bounded(result.x / problem.model.unit, comm)
+        return result
 
     def _centres(self, size: int) -> tuple[tuple[int, ...], ...]:
         if self.centres == "path" and size > 1:

@@ -1,6 +1,5 @@
 """What the agents agree on: a shared decision, or the prices of coupling constraints."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -39,16 +38,21 @@ class Variant(Protocol):
 class Decision:
     """Consensus on x itself."""
 
-    def __init__(self, problem: ConsensusProblem, size: int) -> None:
+    def __init__(self, problem: ConsensusProblem, size: int, comm: Communicator) -> None:
         self._problem, self.size = problem, size
         self._proximal: Proximal = SmoothProximal(problem.evaluate, self.size)
         if not problem.smooth:
-            problem.model.hold_at_zero(np.zeros(self.size))
+            problem.model.prepare(comm)
             self._proximal = problem.model.proximal
         self._apart = self.share = np.zeros(self.size)
 
     def first_penalty(self, comm: Communicator) -> float:
-        return _mean_curvature(comm, self._proximal, self._value, self.size)
+        if not self._problem.smooth:
+            return self._problem.model.curvature(comm) / comm.size
+        total = comm.sum_of(
+            lambda: np.array([curvature_of(self._proximal, self._value, self.size)]), 1
+        )
+        return float(total[0] / comm.size) or 1.0
 
     def _value(self, x: Floats) -> float:
         problem = self._problem
@@ -76,7 +80,11 @@ class Decision:
         return float(total[-1]), 0.0, proven
 
     def answer(self, mean: Floats) -> tuple[Floats, Floats | None]:
-        return mean, None
+        if self._problem.smooth:
+            return mean, None
+        model = self._problem.model
+        model.publish(model.solution)
+        return mean * model.unit, None
 
 
 class Prices:
@@ -92,12 +100,15 @@ class Prices:
                 "limit and demand": self._bound.tolist(),
             }
         )
+        # Zero may meet an inequality, however far off its limit is.
+        demand = np.where(self._inequality, np.minimum(self._bound, 0), self._bound)
+        problem.model.prepare(comm, np.abs(demand) / comm.size)
+        self._bound = self._bound / problem.model.unit
         self._problem, self.share, self._most_used = problem, self._bound / comm.size, 0.0
         self._used = self._excess = np.zeros(self.size)
 
     def first_penalty(self, comm: Communicator) -> float:
-        model = self._problem.model
-        return 1 / _mean_curvature(comm, model.proximal, lambda _: model.value(), self.size)
+        return comm.size / self._problem.model.curvature(comm)
 
     def step(self, linear: Floats, weight: float) -> Floats:
         self._used = self._problem.model.proximal(-linear, 1 / weight)
@@ -127,14 +138,8 @@ class Prices:
         return float(total[-1]), (square / scale) ** 0.5, proven
 
     def answer(self, mean: Floats) -> tuple[Floats, Floats | None]:
-        return self._problem.model.decision, mean
-
-
-def _mean_curvature(
-    comm: Communicator, proximal: Proximal, value: Callable[[Floats], float], size: int
-) -> float:
-    total = comm.sum_of(lambda: np.array([curvature_of(proximal, value, size)]), 1)[0]
-    return float(total / comm.size) or 1.0
+        model = self._problem.model
+        return model.publish(model.solution), mean / model.unit
 
 
 def _settled(square: float, change: float, scale: float) -> bool:

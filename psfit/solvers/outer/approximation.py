@@ -1,5 +1,6 @@
 """The loop of outer approximation, as rank 0 runs it."""
 
+from dataclasses import replace
 from functools import reduce
 from operator import add
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from psfit.kernels.arrays import Floats, Indices
+from psfit.solvers.bicadmm.user_problem import INEXACT, without_a_point
 from psfit.solvers.bounds.dual import Minorant
 from psfit.solvers.bounds.nodes import Coefficients, Node
 from psfit.solvers.bounds.tree import cutoff_for
@@ -21,6 +23,8 @@ from psfit.solvers.result import Result, Status
 _PUMPS = 8
 # A cut is no minorant if it passes a value by this share.
 _OVERSHOOT = 1e-3
+# Two fits of one support agree to this share of the objective.
+_SAME = 1e-6
 
 NEEDS_M = (
     "needs a valid bound on every coefficient, which follows from a ridge (l2, or a "
@@ -40,14 +44,19 @@ class Approximation:
         )
         self._visits: dict[bytes, Visit] = {}
         self._best: Visit | None = None
+        #: The local search's result, while no subproblem has matched it.
+        self._searched: Result | None = None
         #: Bounds on the visited supports, and on the others.
         self._floor, self._bound = np.inf, subproblems.least
         self._n_nodes = 0
         self._master: Master
 
-    def run(self, start: Indices | None, method: str, *, has_ridge: bool) -> Result:
-        """`start` is a support to try first."""
+    def run(
+        self, start: Indices | None, searched: Result | None, method: str, *, has_ridge: bool
+    ) -> Result:
+        """`start` is a support to try first, and `searched` the model to beat."""
         sparsity, driver = self._sparsity, self._driver
+        self._searched = searched if searched and searched.objective < np.inf else None
         with driver.phase("subproblems"):
             if sparsity.k in (sparsity.n_forced, len(sparsity)):
                 self._visit(np.arange(sparsity.k))
@@ -62,7 +71,14 @@ class Approximation:
 
     @property
     def _objective(self) -> float:
+        """The incumbent's. One that is only roughly feasible may be too low to cut with."""
+        if self._searched and not self._is_inexact:
+            return self._searched.objective
         return self._best.objective if self._best else np.inf
+
+    @property
+    def _is_inexact(self) -> bool:
+        return self._searched is not None and INEXACT in self._searched.warnings
 
     @property
     def _cutoff(self) -> float:
@@ -94,8 +110,15 @@ class Approximation:
     def _visit(self, groups: Indices) -> Visit:
         with self._driver.phase("subproblems"):
             visit = self._visits[groups.tobytes()] = self._subproblems.visit(groups)
-        if visit.objective < cutoff_for(self._objective, 0.0, self._subproblems.rounding):
-            self._best = visit
+        rounding, searched = self._subproblems.rounding, self._searched
+        if not self._best or visit.objective < cutoff_for(self._best.objective, 0.0, rounding):
+            self._best = visit if visit.objective < np.inf else None
+        if self._is_inexact and len(self._visits) == 1 and visit.lower > -np.inf:
+            self._searched = None  # the first support is the search's, and is now settled
+        elif searched and self._best:
+            excess = self._best.objective - searched.objective
+            if excess <= _SAME * abs(searched.objective) + rounding:
+                self._searched = None
         self._floor = min(self._floor, max(visit.lower, self._bound))
         if self._best:
             self._require_below(visit, self._best)
@@ -115,7 +138,7 @@ class Approximation:
     def _build_master(self, whole: Visit, has_ridge: bool) -> None:
         settings, sparsity = self._settings, self._sparsity
         minorants = [_total(whole)] if whole.cuts else []
-        if minorants and self._best:
+        if minorants and self._objective < np.inf:
             sparsity = bounded_by(minorants[0], self._objective, sparsity)
         confined = sparsity.is_bounded
         has_m = confined and (has_ridge or self._sparsity.is_bounded)
@@ -138,7 +161,7 @@ class Approximation:
             sparsity,
             floor=self._bound,
             scale=float(values[np.isfinite(values)].max(initial=0.0)) or 1.0,
-            unit=_units(whole, self._best or whole),
+            unit=_units(whole, self._best or whole, self._subproblems.noise),
         )
         for minorant in minorants * self._by_indicators:
             self._master.add_indicator_cut(minorant)
@@ -200,25 +223,30 @@ class Approximation:
             self._driver,
             len(self._sparsity.columns),
         )
-        if self._best:
+        if searched := self._searched:
+            status = driver.result(searched.coef, searched.objective, method, None).status
+            result = replace(searched, status=status, method=method, warnings=[*searched.warnings])
+            if self._is_inexact:  # no bound can make it optimal
+                bound = -np.inf
+        elif self._best:
             result = self._subproblems.result(self._best, method)
         elif bound == np.inf:
             cause = f"no support of size {self._sparsity.k} meets every agent's constraints"
             return driver.infeasible(size, method, cause)
         else:
-            result = driver.result(np.full((size, 1), np.nan), np.inf, method, None)
-            result.warnings.append(
-                "No subproblem converged to a feasible point. Rescaling x may help."
-            )
-            result.status = Status.MAX_ITER if result.status == "converged" else result.status
+            result = without_a_point(driver, size, method)
         with driver.phase("master"):
-            return self._watch.concluded(result, bound, self._subproblems.rounding, self._n_nodes)
+            result = self._watch.concluded(result, bound, self._subproblems.rounding, self._n_nodes)
+        failed = any(v.objective == np.inf and v.lower == -np.inf for v in self._visits.values())
+        if result.status == Status.CONVERGED and (failed or self._is_inexact):
+            result.status = Status.MAX_ITER
+        return result
 
 
-def _units(whole: Visit, best: Visit) -> Floats:
+def _units(whole: Visit, best: Visit, noise: float) -> Floats:
     """A size for each variable. The solvers drop tiny weights, so none may be far too small."""
     sizes = np.maximum(np.abs(whole.x), np.abs(best.x))
-    return np.maximum(sizes, np.median(sizes[sizes > 0]) if sizes.any() else 1.0)
+    return np.maximum(sizes, np.median(sizes[sizes > noise * sizes.max()]) if sizes.any() else 1.0)
 
 
 def _total(visit: Visit) -> Minorant:

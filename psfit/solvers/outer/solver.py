@@ -7,8 +7,8 @@ import numpy as np
 from psfit.comm.base import Communicator
 from psfit.comm.coordinator import Coordinator
 from psfit.problems.checks import require_choice, require_flag, require_number
+from psfit.problems.cone_program import InfeasibleError
 from psfit.problems.consensus import ConsensusProblem
-from psfit.problems.convex import InfeasibleError
 from psfit.problems.problem import Problem, ProblemSummary
 from psfit.problems.sparsity import Sparsity
 from psfit.solvers.driver import Driver
@@ -133,7 +133,9 @@ class OuterApproximation(Proving):
         elif searched and searched.objective < np.inf:
             start = sparsity.largest(searched.x[sparsity.columns])
         method = f"{searched.method} + {method}" if searched else method
-        return Approximation(self, subproblems, driver).run(start, method, has_ridge=has_ridge)
+        return Approximation(self, subproblems, driver).run(
+            start, searched, method, has_ridge=has_ridge
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

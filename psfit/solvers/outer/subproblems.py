@@ -33,10 +33,10 @@ class Cut:
     point: Floats
 
     @classmethod
-    def at(cls, point: Floats, value: float, slope: Floats, modulus: float) -> "Cut":
-        """``value + slope'(x - point) + (modulus/2) |x - point|^2``."""
+    def at(cls, point: Floats, value: float, slope: Floats, modulus: Any) -> "Cut":
+        """``value + slope'(x - point) + sum(modulus (x - point)^2) / 2``."""
         constant = value - point @ (slope - modulus * point / 2)
-        curvature = np.full(len(point), float(modulus))
+        curvature = np.full(len(point), modulus, np.float64)
         return cls(Minorant(float(constant), slope - modulus * point, curvature), point)
 
     def linearised(self) -> Minorant:
@@ -68,6 +68,8 @@ class Subproblems(Protocol):
     #: A value that the objective cannot go below, and the size of its rounding errors.
     least: float
     rounding: float
+    #: An entry of x below this share of the largest may really be zero.
+    noise: float
 
     def visit(self, groups: Indices) -> Visit:
         """The best point on these ascending groups."""
@@ -84,6 +86,8 @@ class Subproblems(Protocol):
 
 class _ByNewton:
     """Subproblems without constraints, solved by Newton's method on the ranks' sums."""
+
+    noise = 0.0
 
     def __init__(self, sums: RowSums, driver: Driver) -> None:
         self._sums, self._driver, problem = sums, driver, sums.problem
