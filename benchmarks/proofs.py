@@ -16,6 +16,7 @@ from benchmarks.measuring import (
     THREADS,
     Times,
     above,
+    data_folder,
     figure,
     header,
     load,
@@ -25,7 +26,7 @@ from benchmarks.measuring import (
 )
 from benchmarks.racing import BARE, race
 from benchmarks.resources import job, output
-from psfit import SparseRegressor
+from psfit import SparseRegressor, SparseRegressorCV, fit_path
 from psfit.solvers import BranchAndBound, DiHOA, DiPOA
 
 
@@ -51,6 +52,33 @@ def real_data():
         times, results = repeated(lambda: [m.fit(X, y).result_ for m in models], 3)  # noqa: B023
         sizes, statuses = f"{ks[0]}" + f" to {ks[-1]}" * (len(ks) > 1), {r.status for r in results}
         row(name, sizes, times, sum(r.nodes for r in results), ", ".join(statuses))
+
+
+def all_sizes():
+    header("every size of", "time", "nodes", "status")
+    problems = {"ibk_temperature, 1,819 x 41": load("ibk_temperature")}
+    for n_true, noise in ((20, 0.05), (20, 1), (20, 5), (0, 1)):
+        rng = np.random.default_rng(0)
+        X = rng.normal(size=(1000, 40))
+        y = X[:, rng.permutation(40)[:n_true]].sum(axis=1) + noise * rng.normal(size=1000)
+        problems[f"1,000 x 40, {n_true} true features, noise {noise}"] = X, y
+    for name, (X, y) in problems.items():
+        times, path = repeated(partial(fit_path, SparseRegressor(X.shape[1], solver="exact"), X, y))
+        results = [path.estimator(k).result_ for k in path.ks]
+        row(name, times, f"{results[0].nodes:,}", ", ".join({each.status for each in results}))
+    print()
+    header("the best AIC of", "time", "k", "objective", "bound", "published", "published bound")
+    solver = BranchAndBound(time_limit=sized(900, 1) * PATIENCE)
+    for name, known in json.loads((data_folder() / "published.json").read_text())["aic"][
+        "sets"
+    ].items():
+        (X, y), published = load(f"aic_{name}"), known["published"]
+        model = SparseRegressorCV(ks=X.shape[1], l2s=0, criterion="aic", solver=solver)
+        times, _ = repeated(partial(model.fit, X, y), 1, warm=False)
+        shift, scores = len(y) * np.log(len(y) / y.var(ddof=1)) - 2, model.validation_
+        values = [np.nanmin(scores.scores) + shift, scores.lower_bound + shift]
+        values += [published["objective"], published.get("lower_bound", published["objective"])]
+        row(f"{name}, {len(y):,} x {X.shape[1]}", times, model.k_, *(f"{x:.4f}" for x in values))
 
 
 def _okridge(Z, y, k, l2, seconds):

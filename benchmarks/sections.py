@@ -34,6 +34,8 @@ SECTIONS = {
     "paths": Section("paths:paths", ("abess",), BOTH),
     "exact": Section("proofs:against_peers", ("okridge", "cvxpy", "pyscipopt"), BOTH),
     "proofs": Section("proofs:real_data", needs_data=True),
+    "all-sizes": Section("proofs:all_sizes", needs_data=True),
+    "portfolios": Section("portfolios:against_scip", ("pyscipopt",), needs_data=True),
     "proof-ranks": Section("proofs:on_ranks"),
     "proof-solvers": Section("proofs:which_solver", ("pyscipopt", "highspy")),
     "losses": Section("models:other_losses", ("abess",), needs_data=True),

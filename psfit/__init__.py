@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from psfit.problems.consensus import ConsensusProblem
     from psfit.problems.coupled import CoupledProblem
     from psfit.problems.dirichlet import dirichlet_clients
+    from psfit.problems.quadratic import QuadraticProblem
 
 __all__ = [
     "AggregativeProblem",
@@ -32,6 +33,7 @@ __all__ = [
     "ConsensusProblem",
     "CoupledProblem",
     "Grid",
+    "QuadraticProblem",
     "SparseClassifier",
     "SparseClassifierCV",
     "SparseCox",
@@ -60,6 +62,7 @@ _HOMES = {
     "ConsensusProblem": "psfit.problems.consensus",
     "CoupledProblem": "psfit.problems.coupled",
     "Grid": "psfit.comm.grid",
+    "QuadraticProblem": "psfit.problems.quadratic",
     "SparseClassifier": "psfit.estimators.classifier",
     "SparseClassifierCV": "psfit.estimators.tuned",
     "SparseCox": "psfit.estimators.cox",

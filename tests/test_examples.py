@@ -83,6 +83,19 @@ def test_fine_mapping_has_one_causal_variant_in_each_set(monkeypatch, tmp_path, 
     assert (tmp_path / "picture.png").stat().st_size > 5000
 
 
+@pytest.mark.parametrize("real", [False, True])
+def test_ten_stocks_track_the_index(monkeypatch, request, real):
+    data = [request.getfixturevalue("data_dir") / "indtrack1.txt"] if real else []
+    ran = as_script(monkeypatch, "index_tracking", *data)
+    weights, error = ran["weights"], ran["tracking_error"]
+    held, x = np.flatnonzero(weights), cp.Variable(10)
+    assert (ran["result"].status, len(held)) == ("optimal", 10)
+    limits = [cp.sum(x) == 1, x >= 0.02, x <= 0.25]
+    cp.Problem(cp.Minimize(cp.sum_squares(100 * ran["past"][:, held] @ x)), limits).solve()
+    np.testing.assert_allclose(weights[held], x.value, atol=1e-4)
+    assert error(ran["future"], weights) < error(ran["future"], ran["evenly"])
+
+
 def test_the_lorenz_equations_are_found(monkeypatch, capsys):
     ran = as_script(monkeypatch, "lorenz")
     assert ran["terms"](ran["model"]) == [pytest.approx(own, rel=0.02) for own in ran["TRUTH"]]

@@ -12,8 +12,11 @@ from psfit import kernels
 from psfit.estimators.classifier import SparseClassifier
 from psfit.estimators.cox import SparseCox
 from psfit.estimators.regressor import SparseRegressor
+from psfit.estimators.solving import solve
+from psfit.estimators.studies import fit_path
 from psfit.kernels.arrays import STORED_TYPES
 from psfit.problems.losses import LOSSES
+from psfit.problems.quadratic import QuadraticProblem
 from psfit.solvers import BiCADMM, BranchAndBound
 
 
@@ -49,6 +52,8 @@ def _fits(X: np.ndarray, y: np.ndarray) -> None:
     for solver in (BiCADMM(), BranchAndBound(node_limit=20)):
         SparseRegressor(10, l2=0.1, solver=solver).fit(X, y)
     SparseRegressor(3, solver="exact").fit(X[:, :9], y)
+    fit_path(SparseRegressor(3, solver="exact"), X[:, :9], y)
+    solve(QuadraticProblem(X.T @ X, -X.T @ y, k=2, bounds=(0, 1)))
     for index in (np.int32, np.int64):
         matrix = sparse.csc_array(X)
         matrix.indices, matrix.indptr = matrix.indices.astype(index), matrix.indptr.astype(index)

@@ -52,6 +52,11 @@ CRITERIA: dict[str, Callable[[Candidate], float]] = {
 }
 
 
+def sample_size(ready: Training) -> float:
+    """The n of a criterion: the rows, or the sum of their weights if that is more. Collective."""
+    return float(max(ready.comm.sum(np.array([ready.target.weights.sum()]))[0], ready.count_rows()))
+
+
 def candidates(
     ready: Training, problem: Problem, l2: float, path: list[Compact]
 ) -> list[Candidate]:
@@ -60,11 +65,8 @@ def candidates(
     # Sizes that gain nothing, or that a time limit has left out, repeat a smaller one's model.
     keys = [(each.rows.tobytes(), each.result.objective) for each in path]
     distinct = dict(zip(keys, path, strict=True))
-    weights, etas = (
-        ready.target.weights,
-        Models.of(problem, [*distinct.values()]).predictors(problem),
-    )
-    n = float(max(comm.sum(np.array([weights.sum()]))[0], ready.count_rows()))
+    etas = Models.of(problem, [*distinct.values()]).predictors(problem)
+    n = sample_size(ready)
     found = {}
     for key, compact in distinct.items():
         columns = (q * compact.rows[:, None] + np.arange(q))[compact.result.coef != 0]

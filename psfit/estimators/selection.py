@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from psfit.estimators.criteria import CRITERIA, candidates
+from psfit.estimators.criteria import CRITERIA, Candidate, candidates, sample_size
 from psfit.estimators.cross_validation import cross_validate
 from psfit.estimators.folds import folds
 from psfit.estimators.paths import fit_paths, problem_for, rank_of, sizes_of, used_columns
@@ -80,6 +80,8 @@ class Validation:
     #: The winner.
     k: int = 0
     l2: float = 0.0
+    #: No subset of these sizes has a lower score. Only for least squares by AIC, BIC or EBIC.
+    lower_bound: float | None = None
 
 
 def choose(
@@ -113,10 +115,15 @@ def choose(
         problem = problem_for(ready, plan)
     else:
         with ready.driver.leaving(_TIME_TO_FINISH):
-            plan = replace(plan, care=max(_CARE_FOR_CRITERIA / len(l2s), 1.0))
+            n, charges = _charges(ready, choice, ks)
+            plan = replace(plan, care=max(_CARE_FOR_CRITERIA / len(l2s), 1.0), charges=charges)
             paths = fit_paths(ready, plan, problem := problem_for(ready, plan))
         paths, columns = paths[::-1], used_columns([each for path in paths for each in path])
         validation = replace(validation, scores=_by_criterion(ready, problem, choice, l2s, paths))
+        bounds = [each.result.lower_bound or 0.0 for each in paths[0]]
+        if charges and l2s == [0.0] and min(bounds) > 0:
+            least = n * float(np.min(np.log(2 * np.array(bounds)) + charges))
+            validation = replace(validation, lower_bound=least)
     constant_but_forced = ready.n_forced - problem.sparsity.n_forced
     beyond = validation.ks > max(rank_of(ready, problem, columns) + constant_but_forced, ks[0])
     validation.scores[:, beyond] = np.nan
@@ -158,6 +165,16 @@ def _default_ridges(ready: Training) -> tuple[float, ...]:
     return tuple(scale * l2 for l2 in (1e-4, *_RIDGES[2:]))
 
 
+def _charges(ready: Training, choice: Choice, ks: list[int]) -> tuple[float, list[float] | None]:
+    """n, and what each size adds to ``log(2 objective)`` if n times that is the criterion."""
+    spec, n = ready.spec, sample_size(ready)
+    plain = spec.groups is None and spec.bounds is None and not (spec.linear or spec.limits)
+    if not (plain and choice.name in CRITERIA and spec.loss.quadratic and ready.target.y.ndim == 1):
+        return n, None
+    models = (Candidate(k, ready.n_groups, n, 0.0, 0.0, 0.0, k + spec.fit_intercept) for k in ks)
+    return n, [CRITERIA[choice.name](model) / n for model in models]
+
+
 def _by_criterion(
     ready: Training, problem: Problem, choice: Choice, l2s: list[float], paths: list[list[Compact]]
 ) -> Floats:
@@ -168,7 +185,8 @@ def _by_criterion(
     with ready.comm.agreed():
         scores = np.array([[float(criterion(model)) for model in row] for row in table])
     # A model that leaves no residual degree of freedom fits anything.
-    full = np.array([[len(compact.rows) >= room for compact in path] for path in paths])
+    widest = [[np.count_nonzero(each.result.coef, axis=0).max() for each in path] for path in paths]
+    full = np.array(widest) >= room
     full[:, 0] = False
     return np.where(np.isfinite(scores) & ~full, scores, np.nan)
 

@@ -11,11 +11,17 @@ from psfit.io.encoding import Encoding
 from psfit.io.names import require_columns
 from psfit.io.table import level_name
 from psfit.kernels.arrays import Floats, Indices
-from psfit.problems.checks import require_choice, require_flag, require_integer, require_number
+from psfit.problems.checks import (
+    group_numbers,
+    require_choice,
+    require_flag,
+    require_integer,
+    require_number,
+    sides_of,
+)
 from psfit.problems.constraints import Limits, Linear
 from psfit.problems.first_pass import Specification
 from psfit.problems.losses import LOSSES, Cox, Loss
-from psfit.problems.sparsity import group_numbers
 from psfit.solvers import BiCADMM, BranchAndBound, DiHOA, DiPOA, FederatedGates, TrackingAL
 from psfit.solvers.driver import Solver
 from psfit.solvers.search.constants import EFFORTS
@@ -80,6 +86,12 @@ class Settings:
         require_choice("effort", self.effort, EFFORTS)
         if not isinstance(self.solver, tuple(solver_classes().values())):
             require_choice("solver", self.solver, SOLVERS)
+        rows = len(self.constraints) if isinstance(self.constraints, list | tuple) else None
+        limited = self.group_limits is not None or (self.constraints is not None and rows != 0)
+        if limited and not isinstance(self.solver_object(), BiCADMM | BranchAndBound):
+            raise ValueError(
+                "constraints and group_limits need solver 'auto', 'bicadmm' or 'exact'"
+            )
         if self.time_limit is not None:
             require_number("time_limit", self.time_limit, positive=True)
         if not isinstance(self.random_state, np.random.RandomState | np.random.Generator | None):
@@ -227,21 +239,6 @@ def require_loss(loss: Any, *, classifies: bool) -> None:
         require_choice("loss", loss, [name for name in suited if name != "cox"])
     elif loss.classifies != classifies and not isinstance(loss, UnloadedLoss):
         raise ValueError(f"this estimator needs a loss with classifies = {classifies}")
-
-
-def sides_of(bounds: Any) -> list[Floats]:
-    """The lower and the upper bounds, with infinities for None."""
-    try:
-        lower, upper = (np.array(side, dtype=object) for side in bounds)
-        sides = [
-            np.where(side == np.array(None), default, side).astype(np.float64)
-            for side, default in ((lower, -np.inf), (upper, np.inf))
-        ]
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"bounds must be a pair (lower, upper), not {bounds!r:.100}") from error
-    if not ((sides[0] <= 0).all() and (sides[1] >= 0).all()):
-        raise ValueError("bounds must admit 0, the coefficient of a feature that is left out")
-    return sides
 
 
 def plain(value: Any) -> Any:

@@ -12,7 +12,17 @@ from psfit.problems.checks import require_choice, require_integer, require_numbe
 from psfit.problems.columns import ColumnSplitProblem
 from psfit.problems.consensus import ConsensusProblem
 from psfit.problems.coupled import CoupledProblem
-from psfit.solvers import AggregativeAL, BiCADMM, DiHOA, DiPOA, HybridADMM, Result, TrackingAL
+from psfit.problems.quadratic import QuadraticProblem
+from psfit.solvers import (
+    AggregativeAL,
+    BiCADMM,
+    BranchAndBound,
+    DiHOA,
+    DiPOA,
+    HybridADMM,
+    Result,
+    TrackingAL,
+)
 from psfit.solvers.driver import Control, Driver
 from psfit.solvers.meter import Meter
 from psfit.solvers.search.constants import EFFORTS
@@ -23,6 +33,7 @@ _ABLE: dict[type, tuple[type, ...]] = {
     AggregativeProblem: (AggregativeAL,),
     ColumnSplitProblem: (AggregativeAL,),
     CoupledProblem: (HybridADMM,),
+    QuadraticProblem: (BiCADMM, BranchAndBound),
 }
 
 
@@ -37,13 +48,14 @@ def solve(
     random_state: int = 0,
     verbose: bool = False,
 ) -> Result:
-    """Solve a problem of which each agent brings its own part. Collective.
+    """Solve a problem, of which each rank or agent may bring its own part. Collective.
 
     Parameters
     ----------
-    problem : ConsensusProblem, AggregativeProblem, ColumnSplitProblem or CoupledProblem
-    solver : "auto", "bicadmm", "tracking", "dipoa", "dihoa" or an object from `psfit.solvers`
-        "auto" is `BiCADMM` for consensus, `HybridADMM` for a coupling, and else `AggregativeAL`.
+    problem : QuadraticProblem, ConsensusProblem, or one of the other problem classes
+    solver : "auto", "exact", "bicadmm", "tracking", "dipoa", "dihoa" or a `psfit.solvers` object
+        "auto" is the swap search for a quadratic, which "exact" proves. It is `BiCADMM` for
+        consensus, `HybridADMM` for a coupling, and else `AggregativeAL`.
     comm : None, "world", an mpi4py communicator, or the one from `run_agents`
     warm_start : Result, optional
         This agent's result from an earlier run of `HybridADMM` on a problem of the same size.
@@ -76,6 +88,8 @@ def solve(
     state = None if warm_start is None else warm_start.state
     driver = Driver(Control(effort, random_state, time_limit, progress=progress, state=state))
     with threads.limit(threads.default_count(ranks.share_of_cores())):
+        if isinstance(problem, QuadraticProblem):
+            problem = problem.scaled(ranks)
         result: Result = solver.solve(problem, ranks, driver)
     meter.stamp(result, driver.phases)
     for message in result.warnings:
@@ -94,7 +108,8 @@ def _solver_for(problem: Any, solver: Any) -> Any:
         )
     if isinstance(solver, str):
         require_choice("solver", solver, SOLVERS)
-        solver = able[0]() if solver == "auto" else SOLVERS[solver]
+        default = solver == "auto" and not isinstance(problem, QuadraticProblem)
+        solver = able[0]() if default else SOLVERS[solver]
     if not isinstance(solver, able):
         names = " or ".join(kind.__name__ for kind in able)
         raise ValueError(

@@ -12,11 +12,11 @@ from psfit.estimators.settings import (
     UnloadedLoss,
     as_list,
     plain,
-    sides_of,
     solver_classes,
 )
 from psfit.io.model_file import LATER_SETTINGS
 from psfit.kernels.arrays import Floats
+from psfit.problems.checks import sides_of
 from psfit.problems.constraints import Limits, Linear
 from psfit.problems.losses import Huber, Loss
 

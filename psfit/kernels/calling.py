@@ -1,5 +1,6 @@
 """Calling a `compiled` function of a record from Python, or pointing to it."""
 
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -22,8 +23,19 @@ def run(function: Callable[[Any], int], record: Record) -> int:
 
 
 def pointer_to(function: Callable[[Any], int], record: Record) -> Pointer:
-    """The caller must keep the record alive. Needs Numba."""
-    return Pointer(_address_of(function), record.address)
+    """The caller must keep the record alive."""
+    if kernels.backend() == "numba":
+        return Pointer(_address_of(function), record.address)
+    return _Uncompiled(function, record)
+
+
+class _Uncompiled(Pointer):
+    def __init__(self, function: Callable[[Any], int], record: Record) -> None:
+        super().__init__(0, 0)
+        self._function, self._record = function, weakref.ref(record)
+
+    def __call__(self) -> int:
+        return self._function(self._record())
 
 
 @cache

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from psfit.kernels.arrays import Indices
+from psfit.kernels.arrays import Floats, Indices
 
 
 def require_integer(name: str, value: Any, *, least: int = 0) -> None:
@@ -49,6 +49,23 @@ def group_numbers(name: str, labels: Any, size: int) -> Indices:
         raise ValueError(f"{name} contains NaN; give each column a label")
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(label, len(numbers)) for label in labels], dtype=np.intp)
+
+
+def sides_of(bounds: Any, hint: str = "") -> list[Floats]:
+    """The lower and the upper bounds, with infinities for None."""
+    try:
+        lower, upper = (np.array(side, dtype=object) for side in bounds)
+        sides = [
+            np.where(side == np.array(None), default, side).astype(np.float64)
+            for side, default in ((lower, -np.inf), (upper, np.inf))
+        ]
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"bounds must be a pair (lower, upper), not {bounds!r:.100}") from error
+    if not ((sides[0] <= 0).all() and (sides[1] >= 0).all()):
+        raise ValueError(
+            f"bounds must admit 0, the coefficient of a feature that is left out{hint}"
+        )
+    return sides
 
 
 def non_finite_message(argument: str, value: float, place: str) -> str:

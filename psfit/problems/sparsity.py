@@ -101,7 +101,7 @@ class Sparsity:
         return self._of(groups, int(np.searchsorted(groups, self.n_forced)), self.ids[groups])
 
     def narrowed(self, forced: Indices, excluded: Indices) -> "Sparsity":
-        """The set with the groups at some positions forced too, and some left out; numbered anew."""
+        """The set with the groups at some positions forced, and some left out; numbered anew."""
         groups = np.arange(len(self))
         forced = np.union1d(groups[: self.n_forced], forced).astype(np.intp)
         order = np.concatenate([forced, np.setdiff1d(groups, np.append(forced, excluded))])
@@ -123,7 +123,7 @@ class Sparsity:
         )
 
     def subject_to(self, linear: Linear | None, limits: Limits | None) -> "Sparsity":
-        """The set with constraints that are by column number. Linear ones always come with a box."""
+        """The set with constraints by column number. Linear ones always come with a box."""
         own = self
         if linear:
             unbounded = np.full((2, len(self.columns)), [[-np.inf], [np.inf]])
@@ -136,13 +136,19 @@ class Sparsity:
                 )
             if (by_group.room(np.arange(self.n_forced)) < 0).any():
                 raise ValueError("include forces more features than group_limits allows")
-            own = replace(own, limits=by_group)
+            most = np.count_nonzero(by_group.admitted(np.arange(len(self))))
+            own = replace(own, k=min(self.k, int(most)), limits=by_group)
         return own
 
     @property
     def is_constrained(self) -> bool:
         """Whether k and the box are not all that a model must keep to."""
         return bool(self.linear or self.limits)
+
+    def has_choice(self, k: int) -> bool:
+        """Whether there is more than one support of at most k groups to consider."""
+        partial = k < len(self) or self.min_size is not None or self.limits is not None
+        return self.n_forced < k and partial
 
     def admitted(self, ranked: Indices) -> Indices:
         """Those of these positions that the limits admit, if each is taken in turn."""

@@ -19,7 +19,7 @@ class Models:
 
     #: The ascending features that any model uses.
     columns: Indices
-    #: Shapes (columns, models, outputs) and (models, outputs).
+    #: Shapes (columns, models, outputs) and (models, outputs). An infeasible one has NaN.
     coef: Floats
     intercepts: Floats
 
@@ -32,6 +32,8 @@ class Models:
             coef[np.searchsorted(columns, rows), index] = own / problem.factor[rows, None]
             if problem.local.loss.separable:
                 intercepts[index] = compact.result.intercept + problem.centre[rows] @ own
+            if compact.result.objective == np.inf:
+                intercepts[index] = np.nan
         return cls(columns, coef, intercepts - problem.level)
 
     def predictors(self, problem: Problem) -> Iterator[Floats]:

@@ -7,6 +7,8 @@ from psfit.comm.base import Communicator
 from psfit.problems.problem import Problem
 from psfit.solvers.bicadmm.solver import run_of_paths
 from psfit.solvers.driver import Driver, Solver
+from psfit.solvers.exact.all_sizes import all_sizes
+from psfit.solvers.exact.solver import BranchAndBound
 from psfit.solvers.models import Models
 from psfit.solvers.plan import PathPlan
 from psfit.solvers.result import Compact
@@ -17,16 +19,20 @@ def paths_of(
 ) -> list[list[Compact]]:
     """Results by ridge and then by size, none worse than a smaller one. Collective.
 
-    `problem` is for the largest size. A solver without swaps takes each size on its own.
+    `problem` is for the largest size. Sizes share a search or a tree where the solver has one.
     """
     if run := run_of_paths(solver, problem, comm, driver):
         return run.solve_paths(plan)
     paths = []
     for l2 in plan.l2s:
         path: list[Compact] = []
+        known = {}
+        if isinstance(solver, BranchAndBound) and type(solver).solve is BranchAndBound.solve:
+            known = all_sizes(solver, problem.with_l2(l2), comm, driver, plan)
         for k in plan.limits(problem.sparsity):
             sized = partial(replace, problem.with_l2(l2), sparsity=replace(problem.sparsity, k=k))
-            result = Compact.of(driver.solved(f"k = {k}, l2 = {l2!r}", solver, sized, comm))
+            name = f"k = {k}, l2 = {l2!r}"
+            result = known.get(k) or Compact.of(driver.solved(name, solver, sized, comm))
             if path and path[-1].result.objective < result.result.objective:
                 result = _in_place_of(result, path[-1])
             path.append(result)

@@ -20,6 +20,8 @@ class PathPlan:
     draft: bool = False
     #: The part of a single fit's least search that each size gets.
     care: float = 1.0
+    #: If without a ridge only the size with the least ``log(objective) + charge`` is wanted.
+    charges: list[float] | None = None
 
     @property
     def key(self) -> str:

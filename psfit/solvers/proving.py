@@ -45,7 +45,7 @@ class Proving:
 
 def first_groups(problem: ProblemSummary, searched: Result | None, driver: Driver) -> Indices:
     """The groups of the local search's model, or else of a warm start, or else the forced ones."""
-    found = searched is not None and searched.status != Status.INFEASIBLE
+    found = searched is not None and searched.objective < np.inf
     return problem.support_of(searched.coef if searched and found else driver.control.start)
 
 

@@ -16,7 +16,6 @@ from psfit.problems.problem import MANY_LEVELS, Problem
 from psfit.solvers.checkpoint import digest
 from psfit.solvers.driver import Driver, Solver
 from psfit.solvers.known_gram import shared_gram
-from psfit.solvers.proving import Proving
 from psfit.solvers.result import DEFAULT_GAP, Compact, Result, Status, relative_gap
 
 
@@ -97,7 +96,7 @@ class _Partition:
         if np.isfinite(result.objective):
             best, support = Compact.of(result), self._support(result.coef)
             self._wait(result.objective, replace(part, best=best, support=support))
-        elif not (result.status == Status.INFEASIBLE and isinstance(self._solver, Proving)):
+        else:
             self._unsettled.append(part)
 
     def results(self) -> list[Result]:
@@ -125,9 +124,9 @@ class _Partition:
         sparsity, forced = self._problem.sparsity, part.forced
         free = [g for g in part.support if g >= sparsity.n_forced and g not in forced]
         unsolved = replace(part, best=None, support=())
-        if len(sparsity) - len(part.excluded) > sparsity.k:
-            for place, group in enumerate(free):
-                kept, lacking = (*forced, *free[:place]), (*part.excluded, group)
+        for place, group in enumerate(free):
+            kept, lacking = (*forced, *free[:place]), (*part.excluded, group)
+            if len(sparsity.admitted(np.delete(np.arange(len(sparsity)), lacking))) >= sparsity.k:
                 self._wait(objective, replace(unsolved, forced=kept, excluded=lacking))
         # The subsets with all of the model's groups are left. If none is better, they are it.
         if part.bound >= objective - self._rounding(objective):

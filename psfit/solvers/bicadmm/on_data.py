@@ -9,8 +9,9 @@ import numpy as np
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Floats, Indices, top_k
 from psfit.kernels.host import HOST
+from psfit.problems.constraints import Linear
 from psfit.problems.factor import LARGEST_FACTOR
-from psfit.problems.problem import Problem
+from psfit.problems.problem import ProblemSummary
 from psfit.problems.proximal import QuadraticProximal, proximal_of
 from psfit.problems.sparsity import Sparsity
 from psfit.solvers.bicadmm.iteration import Iteration, Schedule
@@ -23,13 +24,13 @@ from psfit.solvers.search.constants import (
     ADMM_GROUPS_PER_MEMBER,
     FIRST_GROUPS_PER_MEMBER,
     SPARE_GROUPS,
+    STIFFNESS,
 )
 from psfit.solvers.search.fits import finish, polish, refit, report
 from psfit.solvers.search.many_levels import fits_among_levels
 from psfit.solvers.search.search import Search, promises
 from psfit.solvers.search.sharing import Sharing
-from psfit.solvers.sums.local import LocalSums
-from psfit.solvers.sums.row_sums import Fit, RowSums, with_row_sums
+from psfit.solvers.sums.row_sums import Fit, RowSums, local_sums, with_row_sums
 
 T = TypeVar("T")
 
@@ -59,10 +60,24 @@ class Parts:
         return " + ".join(name for name, wanted in ran.items() if wanted)
 
 
-def nothing_to_choose(problem: Problem) -> bool:
+def nothing_to_choose(problem: ProblemSummary) -> bool:
     """Whether the forced groups alone are the answer."""
-    perfect = problem.null_objective <= problem.least_objective
+    perfect = problem.null_objective <= problem.least_objective and not problem.sparsity.linear
     return perfect or problem.sparsity.k == problem.sparsity.n_forced
+
+
+def _with_active_rows(
+    gram: Floats, linear: Floats, constraints: Linear, x: Floats
+) -> tuple[Floats, Floats]:
+    """A local step's terms, with a penalty that keeps the rows that are active at x as they are."""
+    values = constraints.matrix @ x
+    slack = np.minimum(values - constraints.lower, constraints.upper - values)
+    active = slack <= 1e-8 * (np.abs(constraints.matrix) @ np.abs(x))
+    rows, targets = (
+        constraints.matrix[active],
+        np.clip(values, constraints.lower, constraints.upper),
+    )
+    return gram + STIFFNESS * rows.T @ rows, linear + STIFFNESS * (targets[active] @ rows)[:, None]
 
 
 class Run:
@@ -73,13 +88,14 @@ class Run:
         solver: Any,
         schedule: Schedule,
         parts: Parts,
-        problem: Problem,
+        problem: Any,
         comm: Communicator,
         driver: Driver,
     ) -> None:
+        """The problem is a `Problem`, or a summary that has its Gram matrix."""
         self._solver, self._schedule, self._parts = solver, schedule, parts
         self._problem, self._comm, self._driver = problem, comm, driver
-        self._local = LocalSums(problem.local)
+        self._local = local_sums(problem)
         self._sharing = None
         if comm.size == comm.n_shards > 1 and problem.gram is None:
             self._sharing = Sharing(problem, comm, may_travel=parts.copies_rows)
@@ -121,7 +137,7 @@ class Run:
         sparsity, parts, method = self._problem.sparsity, self._parts, str(self._parts)
         least = self._problem.least_objective
         if nothing_to_choose(self._problem) or (
-            sparsity.k == len(sparsity) and self._solver.route == "auto"
+            not sparsity.has_choice(sparsity.k) and self._solver.route == "auto"
         ):
             size = sparsity.n_forced if nothing_to_choose(self._problem) else sparsity.k
             with self._driver.phase("refit"):
@@ -299,6 +315,8 @@ class Run:
                 coef = np.zeros(len(problem.ridge))
                 coef[point.columns] = point.theta[len(problem.null_theta) :]
                 linear = gram @ coef[core.columns].reshape(-1, q) - terms[:q, lead:].T
+                if core.linear:
+                    gram, linear = _with_active_rows(gram, linear, core.linear, coef[core.columns])
                 device = problem.device if len(ridge) >= _DEVICE_GRAM_COLUMNS else HOST
                 iteration = Iteration(core, 0, curvature, self._schedule, Communicator(), device)
                 proximal = QuadraticProximal(
@@ -309,6 +327,7 @@ class Run:
         return core.ids[chosen]
 
     def _iterate_together(self, core: Sparsity, curvature: float) -> tuple[Indices, bool]:
+        assert self._local
         comm, device = self._comm, self._problem.device
         lead, accuracy = self._problem.local.n_intercepts, max(self._schedule.tol / 10, 1e-12)
         # Where the all-reduce passes through the host, the rest of the iteration stays there.

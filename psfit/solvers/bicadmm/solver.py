@@ -7,7 +7,7 @@ from typing import Any
 from psfit.comm.base import Communicator
 from psfit.problems.checks import require_choice, require_flag, require_integer, require_number
 from psfit.problems.consensus import ConsensusProblem
-from psfit.problems.problem import Problem
+from psfit.problems.problem import Problem, ProblemSummary
 from psfit.solvers.bicadmm.iteration import Schedule, State
 from psfit.solvers.bicadmm.on_data import Parts, Run, nothing_to_choose
 from psfit.solvers.bicadmm.user_problem import ConvexRun, solve_smooth
@@ -80,7 +80,7 @@ class BiCADMM:
 
     def solve(self, problem: Any, comm: Communicator, driver: Driver) -> Result:
         """The same result on every rank. Collective."""
-        if isinstance(problem, Problem):
+        if isinstance(problem, ProblemSummary):
             return self._run(problem, comm, driver).solve()
         if not isinstance(problem, ConsensusProblem):
             raise TypeError(f"BiCADMM cannot solve a {type(problem).__name__}")
@@ -91,11 +91,12 @@ class BiCADMM:
     def _schedule(self) -> Schedule:
         return Schedule(self.rho_c, self.rho_b, self.adapt, self.tol, self.max_iter, self.callback)
 
-    def _run(self, problem: Problem, comm: Communicator, driver: Driver) -> Run:
+    def _run(self, problem: ProblemSummary, comm: Communicator, driver: Driver) -> Run:
         swaps = self.swaps and can_swap(problem)
         on_gram = self.route == "auto" and swaps
         asked = self._schedule() != _USUAL
         admm = not (on_gram and self.perturb) or asked
+        on_gram |= not isinstance(problem, Problem)
         parts = Parts(
             self.working_set, admm, on_gram, swaps, swaps and self.perturb, may_copy_rows(self)
         )

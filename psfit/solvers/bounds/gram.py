@@ -6,7 +6,7 @@ from scipy.linalg import eigvalsh, lapack
 from psfit.kernels.arrays import NOISE, Floats, Indices
 from psfit.problems.box import BoxSolver
 from psfit.problems.factor import Cholesky
-from psfit.problems.problem import Problem
+from psfit.problems.problem import ProblemSummary
 from psfit.solvers.bounds.dual import Minorant
 from psfit.solvers.bounds.nodes import Candidate, Coefficients
 
@@ -24,14 +24,16 @@ class GramObjective:
 
     quadratic = True
 
-    def __init__(self, problem: Problem, gram: Floats, shift: float, rounding: float) -> None:
+    def __init__(
+        self, problem: ProblemSummary, gram: Floats, shift: float, rounding: float
+    ) -> None:
         """`gram` includes the ridge, and follows the columns of the sparsity set."""
         self.sparsity, self.gram, columns = problem.sparsity, gram, problem.sparsity.columns
         self.constant, self.linear = problem.null_objective, -problem.null_gradient[columns]
         self.curvature = problem.ridge[columns] + shift
         self.least, self.rounding, self.spent = problem.least_objective, rounding, 0.0
         #: With this many columns, the loss can usually be brought to zero.
-        self.saturated = problem.n_samples * len(problem.level)
+        self.saturated = problem.n_samples * problem.n_outputs or np.inf
 
     def spend(self, work: float) -> None:
         self.spent += work

@@ -4,12 +4,13 @@ Groups are named by their positions in the problem's sparsity set, and vectors f
 """
 
 import heapq
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 import numpy as np
 
 from psfit.kernels.arrays import Floats, Indices
+from psfit.problems.constraints import Limits
 from psfit.problems.sparsity import Sparsity
 
 # What Python itself takes for a node, its arrays' headers and its place in the heap.
@@ -62,6 +63,14 @@ class Node:
         forced, groups = sparsity.n_forced, np.arange(len(sparsity))
         return cls(groups[:forced], groups[forced:], sparsity.k - forced, bound, start)
 
+    def within(self, limits: Limits) -> "Node | None":
+        """Without the free groups and slots that the limits rule out; None if it breaks them."""
+        room, labels = limits.room(self.inside), limits.labels[self.free]
+        if (room < 0).any():
+            return None
+        most = int(np.minimum(room, np.bincount(labels, minlength=len(room))).sum())
+        return replace(self, free=self.free[room[labels] > 0], slots=min(self.slots, most))
+
     @property
     def is_leaf(self) -> bool:
         """Whether one support holds all the others."""
@@ -87,6 +96,8 @@ class Verdict:
     without: Floats | None = None
     #: How much each seems to matter.
     sizes: Floats | None = None
+    #: Which to branch on, if not the largest.
+    priority: Floats | None = None
     start: Coefficients | None = None
     #: Free groups that make a good support with those inside.
     suggestion: Indices | None = None

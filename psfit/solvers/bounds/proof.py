@@ -8,8 +8,9 @@ import numpy as np
 from psfit.kernels.arrays import Floats
 from psfit.kernels.lazy import cached_property
 from psfit.problems.factor import LARGEST_FACTOR
-from psfit.problems.problem import Problem
+from psfit.problems.problem import ProblemSummary
 from psfit.problems.sparsity import Sparsity
+from psfit.solvers.bounds.constrained import ConstrainedObjective
 from psfit.solvers.bounds.dual import Minorant, is_confined
 from psfit.solvers.bounds.gram import GramObjective, eigenvalue_shift
 from psfit.solvers.bounds.nodes import Candidate, Coefficients, Node
@@ -20,6 +21,7 @@ from psfit.solvers.driver import Driver
 from psfit.solvers.search.constants import EFFORTS
 from psfit.solvers.search.fits import refit
 from psfit.solvers.search.working_set import WorkingSet
+from psfit.solvers.sums.local import Point
 from psfit.solvers.sums.row_sums import Fit, RowSums
 
 # An ordinary fit gives its bound this share of the search's work, besides the effort's own.
@@ -30,23 +32,26 @@ _FEW_SUPPORTS = 1_000_000
 _HOPELESS_GAP = 0.02
 
 
-def has_gram(problem: Problem) -> bool:
+def has_gram(problem: ProblemSummary) -> bool:
     """Whether the objective is a quadratic whose matrix every rank can hold."""
-    return problem.local.loss.quadratic and 0 < len(problem.sparsity.columns) <= LARGEST_FACTOR
+    return problem.quadratic and 0 < len(problem.sparsity.columns) <= LARGEST_FACTOR
 
 
-def gram_objective(problem: Problem, sums: RowSums, gram: Floats | None = None) -> GramObjective:
+def gram_objective(
+    problem: ProblemSummary, sums: RowSums, gram: Floats | None = None
+) -> GramObjective:
     """The objective of a problem that `has_gram`. A known `gram` includes the ridge."""
     columns, ridge = problem.sparsity.columns, problem.ridge[problem.sparsity.columns]
     if gram is None:
         gram = np.array(sums.coordinator.sum("gram", sums.null.point, columns))
-        np.fill_diagonal(gram, 1 + ridge)
-    singular = len(columns) > problem.n_samples * len(problem.level)
+        np.fill_diagonal(gram, (1 if problem.n_samples else gram.diagonal()) + ridge)
+    singular = len(columns) > problem.n_samples * problem.n_outputs > 0
     shift = 0.0 if singular else eigenvalue_shift(gram, ridge)
-    return GramObjective(problem, gram, shift, sums.tolerance(0.0))
+    kind = ConstrainedObjective if problem.sparsity.linear else GramObjective
+    return kind(problem, gram, shift, sums.tolerance(0.0))
 
 
-def objective_for(problem: Problem, sums: RowSums) -> Objective:
+def objective_for(problem: ProblemSummary, sums: RowSums) -> Objective:
     """The objective in the form that gives the best bounds."""
     if has_gram(problem):
         return gram_objective(problem, sums)
@@ -73,7 +78,6 @@ class CheapProof:
     def has_gram(self) -> bool:
         """Whether the whole Gram matrix is at hand, or cheap enough to fetch now."""
         problem, sums = self._sums.problem, self._sums
-        assert isinstance(problem, Problem)
         if self._base and self._gram is None and has_gram(problem) and self._is_within_reach():
             columns = problem.sparsity.columns
             size = len(columns)
@@ -88,7 +92,8 @@ class CheapProof:
     def improve(self, fit: Fit, k: int) -> tuple[Fit, float]:
         """A fit of at most k groups that is no worse, and a lower bound for all of them."""
         problem = self._sums.problem
-        if len(fit.ids) == k and k in (problem.sparsity.n_forced, len(problem.sparsity)):
+        only = len(fit.ids) == k and not problem.sparsity.has_choice(k)
+        if only and problem.sparsity.min_size is None:
             return fit, max(fit.lower, problem.least_objective)
         if self._driver.timed_out or self._useless:
             return fit, problem.least_objective
@@ -97,7 +102,8 @@ class CheapProof:
             with self._driver.phase("bound"):
                 bound = self._dual_bound(fit, k)
             self._useless = bound <= problem.least_objective
-            if not (self._base and bound >= fit.objective * (1 - _HOPELESS_GAP)):
+            hopeless = bound < fit.objective * (1 - _HOPELESS_GAP)
+            if not self._base or hopeless or problem.sparsity.min_size is not None:
                 return fit, bound
         sums, sparsity = self._sums, replace(self._rows.sparsity, k=k)
         best, before = self._rows.candidate(fit), sums.work.spent
@@ -118,13 +124,13 @@ class CheapProof:
             return better_of(sums, fit, tree.best), tree.bound
 
     def _is_within_reach(self) -> bool:
-        """Whether the supports are few, or the best stands out, or a ridge helps the bounds."""
+        """Whether the supports are few, or the best stands out, or a ridge or constraints help."""
         problem = self._sums.problem
         few = (
             math.comb(len(problem.sparsity), min(problem.sparsity.k, len(problem.sparsity) // 2))
             <= _FEW_SUPPORTS
         )
-        return few or self._stands_out or bool(problem.ridge.any())
+        return few or self._stands_out or bool(problem.ridge.any() or problem.sparsity.linear)
 
     def _budget(self) -> float:
         return self._base + _SHARE * self._sums.work.spent
@@ -136,7 +142,9 @@ class CheapProof:
         """
         sums, problem = self._sums, self._sums.problem
         least, whole, ridge = problem.least_objective, problem.sparsity, problem.ridge
-        if not (fit.converged and is_confined(ridge[whole.columns], whole)):
+        if not (
+            fit.converged and fit.objective < np.inf and is_confined(ridge[whole.columns], whole)
+        ):
             return least
         x = np.zeros(len(ridge))
         x[fit.point.columns] = fit.point.theta[len(problem.null_theta) :]
@@ -164,6 +172,11 @@ def _lowest(tangent: Minorant, sparsity: Sparsity, k: int) -> float:
 
 def better_of(sums: RowSums, fit: Fit, found: Candidate) -> Fit:
     """`fit`, unless the rows themselves confirm that a proof has found a better model."""
-    ids = sums.problem.sparsity.ids[found.groups]
-    other = fit if np.array_equal(ids, fit.ids) else refit(sums, ids, sums.null)
+    sparsity, start = sums.problem.sparsity, sums.null
+    ids = sparsity.ids[found.groups]
+    if sparsity.min_size is not None:  # the signs are part of the answer
+        start = Fit(ids, Point(sparsity.columns[found.coef.places], found.coef.values), np.inf)
+    elif np.array_equal(ids, fit.ids):
+        return fit
+    other = refit(sums, ids, start)
     return other if sums.better(other.objective, fit.objective) else fit

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from psfit.kernels.arrays import TIE, Floats, Indices, top_k
+from psfit.solvers.bounds.constrained import ConstrainedObjective
 from psfit.solvers.bounds.gram import GramObjective
 from psfit.solvers.bounds.least_squares import LeastSquares
 from psfit.solvers.bounds.nodes import Candidate, Node, OpenNodes, Verdict
@@ -30,11 +31,13 @@ class Tree:
     def __init__(self, objective: Objective, best: Candidate, gap: float, capacity: float) -> None:
         self.objective, self.best, self.gap = objective, best, gap
         self.open, self.floor, self.n_nodes = OpenNodes(capacity), np.inf, 0
-        self._bounders: list[Bounder] = (
-            LeastSquares(objective).bounders()
-            if isinstance(objective, GramObjective)
-            else [partial(perspective_verdict, objective)]
-        )
+        self._bounders: list[Bounder] = [partial(perspective_verdict, objective)]
+        if isinstance(objective, ConstrainedObjective):
+            self._bounders = [objective.verdict]
+        elif isinstance(objective, GramObjective):
+            self._bounders = LeastSquares(objective).bounders()
+        #: With least sizes, a support may be worse than a part of it.
+        self._is_monotone = objective.sparsity.min_size is None
 
     @property
     def bound(self) -> float:
@@ -57,34 +60,48 @@ class Tree:
         self.open.settle()
 
     def _examine(self, node: Node, affords: Affords) -> None:
-        sizes = None
-        if self._closes(node.bound):
+        sizes = priority = None
+        if self._closes(node.bound) or not (admitted := self._admitted(node)):
             return
-        self.n_nodes += 1
+        node, self.n_nodes = admitted, self.n_nodes + 1
         self.objective.spend(_NODE_WORK)
         for bounder in self._bounders:
-            if node.is_leaf:
+            if self._is_leaf(node):
                 break
             verdict = bounder(node, Aim(self.best.objective, self.cutoff, affords, sizes))
             if verdict is None:
                 continue
             if verdict.sizes is not None:
-                sizes = np.zeros(len(self.objective.sparsity))
+                sizes, priority = np.zeros((2, len(self.objective.sparsity)))
                 sizes[node.free] = verdict.sizes
+                priority[node.free] = (
+                    verdict.sizes if verdict.priority is None else verdict.priority
+                )
             if verdict.suggestion is not None:
                 self._try(node, verdict.suggestion)
             if not (narrower := self._screened(node, verdict)):
                 return
             node = narrower
-        if node.is_leaf:
-            fit = self.objective.fit(np.sort(node.allowed), node.start, np.inf)
+        if self._is_leaf(node):
+            cutoff = np.inf if self._is_monotone else self.cutoff
+            fit = self.objective.fit(np.sort(node.allowed), node.start, cutoff)
             self.offer(fit)
             self.floor = min(self.floor, max(fit.lower, node.bound))
             return
         assert sizes is not None
+        assert priority is not None
         if affords(3 * self.objective.step_cost(self.objective.sparsity.widest_support)):
-            self._try(node, node.free[top_k(sizes[node.free], node.slots)])
-        self._branch(node, sizes[node.free])
+            chosen = node.free[top_k(sizes[node.free], node.slots)]
+            self._try(node, chosen if self._is_monotone else chosen[sizes[chosen] > 0])
+        if not self._closes(node.bound):
+            self._branch(node, priority[node.free])
+
+    def _is_leaf(self, node: Node) -> bool:
+        return node.is_leaf if self._is_monotone else not (node.slots and len(node.free))
+
+    def _admitted(self, node: Node) -> Node | None:
+        limits = self.objective.sparsity.limits
+        return node.within(limits) if limits else node
 
     def _closes(self, bound: float) -> bool:
         if bound >= self.cutoff:
@@ -92,7 +109,7 @@ class Tree:
         return bound >= self.cutoff
 
     def _try(self, node: Node, chosen: Indices) -> None:
-        groups = np.sort(np.concatenate([node.inside, chosen]))
+        groups = np.sort(self.objective.sparsity.admitted(np.concatenate([node.inside, chosen])))
         if not np.array_equal(groups, self.best.groups):
             self.offer(self.objective.fit(groups, node.start, self.best.objective))
 
@@ -111,7 +128,7 @@ class Tree:
             np.concatenate([node.inside, node.free[taken]]),
             node.free[~(taken | dropped)],
         )
-        return Node(inside, free, slots, bound, verdict.start or node.start)
+        return self._admitted(Node(inside, free, slots, bound, verdict.start or node.start))
 
     def _ruled_out(self, bounds: Floats | None, size: int) -> np.ndarray:
         if bounds is None:
@@ -126,7 +143,7 @@ class Tree:
         if node.slots == 1 and len(node.free) <= _FEW_LEAVES:
             places = np.argsort(sizes, kind="stable").tolist()
         free = np.delete(node.free, places)
-        if len(free):
+        if len(free) or not self._is_monotone:
             self.open.push(replace(node, free=free))
         for place in places:
             inside = np.append(node.inside, node.free[place])

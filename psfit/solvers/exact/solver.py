@@ -1,15 +1,18 @@
 """The branch-and-bound solver; docs/proofs.md gives its bounds."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.comm.coordinator import Coordinator
 from psfit.kernels.memory import bytes_in
 from psfit.problems.factor import LARGEST_FACTOR
-from psfit.problems.problem import Problem
+from psfit.problems.problem import Problem, ProblemSummary
+from psfit.solvers.bounds.constrained import ConstrainedObjective
 from psfit.solvers.bounds.dual import is_confined
 from psfit.solvers.bounds.nodes import Node
 from psfit.solvers.bounds.proof import better_of, has_gram, objective_for
@@ -19,10 +22,10 @@ from psfit.solvers.driver import Driver
 from psfit.solvers.exact.saving import restore, state_of
 from psfit.solvers.exact.sharing import SharedTree
 from psfit.solvers.proving import Proving, Watch, first_groups
-from psfit.solvers.result import Result
-from psfit.solvers.search.fits import finish, refit
-from psfit.solvers.sums.local import LocalSums
-from psfit.solvers.sums.row_sums import RowSums
+from psfit.solvers.result import Result, Status
+from psfit.solvers.search.fits import finish, refit, report
+from psfit.solvers.sums.local import Point
+from psfit.solvers.sums.row_sums import Fit, RowSums, local_sums
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,15 +55,15 @@ class BranchAndBound(Proving):
         super().__post_init__()
         object.__setattr__(self, "max_memory", bytes_in("max_memory", self.max_memory))
 
-    def solve(self, problem: Problem, comm: Communicator, driver: Driver) -> Result:
+    def solve(self, problem: ProblemSummary, comm: Communicator, driver: Driver) -> Result:
         """The same result on every rank. Collective."""
         with comm.agreed():
             _require_bounds(problem)
         with driver.interruptible(self.time_limit):
             searched, shared = self._searched(problem, comm, driver), SharedTree(comm)
-            local = LocalSums(problem.local)
+            local = local_sums(problem)
             # Its sums stay out of the checkpoint, which holds the tree itself.
-            coordinator = Coordinator(comm, local.routines() | shared.routines())
+            coordinator = Coordinator(comm, (local.routines() if local else {}) | shared.routines())
             sums = RowSums(problem, coordinator, driver, local if comm.size == 1 else None)
             ranks = comm.size if has_gram(problem) else 1
             return coordinator.run_on_root(
@@ -69,7 +72,7 @@ class BranchAndBound(Proving):
 
     def _lead(
         self,
-        problem: Problem,
+        problem: ProblemSummary,
         sums: RowSums,
         driver: Driver,
         searched: Result | None,
@@ -80,19 +83,25 @@ class BranchAndBound(Proving):
         bound, rounding = problem.least_objective, sums.tolerance(0.0)
         if searched and searched.lower_bound is not None:
             bound = searched.lower_bound
+            if bound == np.inf:
+                return searched
             if bound >= cutoff_for(searched.objective, self.gap, rounding):
                 return watch.concluded(searched, bound, rounding, 0)
         with driver.phase("branch and bound"):
-            fit = refit(sums, first_groups(problem, searched, driver), sums.null)
+            fit = refit(sums, first_groups(problem, searched, driver), _start(sums, searched))
             rows = RowsObjective(sums)
             best = rows.candidate(fit)
             # Out of time, the Gram matrix is too dear, but one pass may still give a bound.
-            objective = rows if driver.expired() else objective_for(problem, sums)
+            late = driver.expired() and problem.gram is None
+            objective = rows if late else objective_for(problem, sums)
+            root = Node.root(problem.sparsity, bound, best.coef)
+            if isinstance(objective, ConstrainedObjective):
+                objective.strengthen(root, lambda work: not driver.expired())
             tree = Tree(objective, best, self.gap, self.max_memory)
             if driver.checkpoint and (state := driver.checkpoint.recall("tree")):
                 restore(tree, state)
             else:
-                tree.open.push(Node.root(problem.sparsity, bound, best.coef))
+                tree.open.push(root)
             saving = driver.checkpoint and driver.checkpoint.following(
                 "tree", partial(state_of, tree)
             )
@@ -107,16 +116,30 @@ class BranchAndBound(Proving):
                         watch.report(tree.best.objective, tree.bound)
             fit, bound, n_nodes = better_of(sums, fit, tree.best), tree.bound, tree.n_nodes
         method = f"{searched.method} + branch and bound" if searched else "branch and bound"
+        if fit.objective == np.inf and problem.sparsity.linear:
+            result = report(sums, fit, method, None, bound=bound)
+            if bound < np.inf and watch.nodes_left(n_nodes) <= 0:
+                result.status = Status.NODE_LIMIT
+            return replace(result, nodes=n_nodes)
         result = finish(sums, fit, method, None)
         with driver.phase("branch and bound"):
             return watch.concluded(result, bound, rounding, n_nodes)
 
 
-def _require_bounds(problem: Problem) -> None:
+def _start(sums: RowSums, searched: Result | None) -> Fit:
+    """With least sizes, a refit finds the search's model again only from its signs."""
+    sparsity = sums.problem.sparsity
+    if sparsity.min_size is None or not searched or searched.objective == np.inf:
+        return sums.null
+    return replace(sums.null, point=Point(sparsity.columns, sums.problem.internal(searched.coef)))
+
+
+def _require_bounds(problem: ProblemSummary) -> None:
     sparsity = problem.sparsity
-    choice = sparsity.n_forced < sparsity.k < len(sparsity)
-    if not choice or has_gram(problem) or is_confined(problem.ridge[sparsity.columns], sparsity):
+    confined = is_confined(problem.ridge[sparsity.columns], sparsity)
+    if confined or has_gram(problem) or not sparsity.has_choice(sparsity.k):
         return
+    assert isinstance(problem, Problem)
     loss = problem.local.loss
     case = f"more than {LARGEST_FACTOR} columns" if loss.quadratic else f"the {loss.name} loss"
     raise ValueError(

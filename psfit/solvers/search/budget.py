@@ -44,9 +44,8 @@ class Restarts:
     def run(self, working: WorkingSet, *, briefly: bool = False, anew: bool = False) -> bool:
         """Go on, for `brief` work or to the end; whether the fit gains. The set may be `anew`."""
         sums, state, row, improved = working.sums, working.state, self.row, False
-        if state.ks[row] in (state.n_forced, state.n_groups) or not sums.better(
-            state.least, state.values[row]
-        ):
+        has_choice = working.sparsity.has_choice(state.ks[row] - state.lead)
+        if not (has_choice and sums.better(state.least, state.values[row])):
             return False
         if anew:
             self.series, self._agreements = replace(self.series, first=self._count), 0

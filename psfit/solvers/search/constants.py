@@ -145,6 +145,10 @@ MEMORY = 10
 MOST_STEPS = 200
 #: Softmax refits converge only linearly, so the search takes objectives this close as equal.
 SOFTMAX_TIE = 1e-6
+#: Active constraints are this much stiffer than the loss in the model that ranks swaps.
+STIFFNESS = 1e4
+#: The weight of a squared violation, where a support cannot meet the constraints.
+PENALTY = 1e8
 #: Beyond this many entries, outputs share one Hessian.
 HESSIAN_ENTRIES = 1 << 24
 #: A kink's width shrinks by this factor at each stage. Below the least, Hessians lose their rank.

@@ -228,7 +228,9 @@ def descend(s: State, afresh: bool) -> None:
         refit(s, CURRENT, s.tie / 10, np.inf)
     while s.exact or s.n_barred or _recall(s, ~key_of(s, CURRENT)) == -np.inf:
         began = s.spent
-        sweep_to(s, afresh)
+        if s.constrained and s.refitted != key_of(s, CURRENT):  # the model needs its multipliers
+            refit(s, CURRENT, s.tie / 10, np.inf)
+        sweep_to(s, afresh or s.constrained > 0)
         afresh = afresh and s.exact > 0
         moves, start, excess, on_model = 0, s.value, s.n_members - s.k, False
         for i in range(s.n_barred):

@@ -47,7 +47,7 @@ def polished(working: WorkingSet, row: int) -> Fit:
         working.put(row, fit.ids, sums.null.point)
         lean = _refitted(working, row, _POLISHED, np.inf)
         fit = fit if sums.better(fit.objective, lean.objective) else lean
-    if fit.sharp is None:
+    if fit.sharp is None or fit.objective == np.inf:
         return fit
     point = Point(fit.point.columns, fit.sharp, 0.0)
     ridge = sums.problem.ridge_in_theta(point.columns)
@@ -65,6 +65,7 @@ def _refitted(working: WorkingSet, row: int, accuracy: float, cutoff: float) -> 
         used = state.chosen[row, state.group_of[places]] > 0
         sharp = working.point(places[used], theta.reshape(state.q, -1)[:, used]).theta
     unseen = not (state.request.n_hessians or state.ridge[state.lead :].all())
+    unseen |= working.sparsity.min_size is not None
     return Fit(
         fit.ids, fit.point, fit.objective, fit.converged, sharp, bool(state.doubtful or unseen)
     )
@@ -87,6 +88,8 @@ def report(
     `exhausted` is the solver if it ran out of iterations.
     """
     problem, driver = sums.problem, sums.driver
+    if fit.objective == np.inf and problem.sparsity.linear:
+        return _without_model(sums, method, proven=bound == np.inf)
     with driver.phase("refit"):
         driver.record(fit.objective)
     coef, intercept = problem.in_user_units(fit.point.columns, fit.point.theta)
@@ -114,6 +117,24 @@ def report(
             f"The chosen features {cause}, at least in part, so some coefficients "
             "have no finite optimum and their size is arbitrary. Set l2 above 0."
         )
+    return result
+
+
+def _without_model(sums: RowSums, method: str, *, proven: bool) -> Result:
+    """For constraints that no fit has met. If none can, the lower bound is infinite."""
+    problem, driver = sums.problem, sums.driver
+    # Among a path's models, it is the one without features.
+    coef = np.full((len(problem.ridge), 1), 0.0 if problem.n_samples else np.nan)
+    result = driver.result(coef, np.inf, method, None)
+    result.n_samples, result.lower_bound = problem.n_samples, np.inf if proven else None
+    if proven or result.status == Status.CONVERGED:
+        result.status = Status.INFEASIBLE
+    result.warnings.append(
+        "Infeasible: no choice of at most k nonzero entries meets the constraints."
+        if proven
+        else "The constraints may be infeasible: no choice of at most k nonzero entries was found "
+        "that meets them. solver='exact', without a limit, settles whether there is one."
+    )
     return result
 
 

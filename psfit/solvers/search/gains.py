@@ -6,6 +6,7 @@ Let r be minus the gradient and d the pivots once a member has left. A column th
 
 import numpy as np
 
+from psfit.kernels.cholesky import factorise, forward
 from psfit.kernels.records import (
     Matrix,
     Vector,
@@ -18,7 +19,6 @@ from psfit.kernels.records import (
     vectorised,
 )
 from psfit.kernels.request import add, assign, dot, fill, scale
-from psfit.solvers.search.cholesky import factorise, forward
 from psfit.solvers.search.constants import COORDINATE_ROUNDS
 from psfit.solvers.search.state import State, spend
 from psfit.solvers.search.tableau import rescale
@@ -123,7 +123,7 @@ def _group_gain(s: State, first: int, size: int, count: int) -> float:
     factorise(square, size, tail(s.floor, first))
     for a in range(s.q):
         assign(solved, 1.0, tail(s.without[a], first), size)
-        forward(square, size, solved)
+        forward(square, size, size, solved)
         gain += dot(solved, solved, size) / 2
     return gain
 
@@ -143,6 +143,15 @@ def first_above(values: Vector, n: int, bar: float) -> int:
         if values[j] >= bar:
             return j
     return 0
+
+
+@compiled
+def _count_room(s: State) -> None:
+    """How many more groups of each label the limits admit beside the members."""
+    for label in range(s.n_labels):
+        s.room[label] = s.most[label]
+    for place in range(s.n_members):
+        s.room[s.labels[s.members[place]]] -= 1
 
 
 @compiled
@@ -172,5 +181,11 @@ def score(s: State, place: int) -> None:
     if correction != 1:  # it applies as well to the part of the cost that a newcomer makes good
         add(out, (1 - correction) / correction, s.gains[s.n_members], s.m)
         scale(out, correction, s.m)
-    if s.grouped or correction != 1:
+    if s.n_labels:
+        _count_room(s)
+        if group >= 0:
+            s.room[s.labels[group]] += 1
+        for other in range(s.n_groups):
+            out[s.starts[other]] *= s.room[s.labels[other]] > 0
+    if s.grouped or correction != 1 or s.n_labels:
         s.tops[place] = largest(out, s.m)

@@ -8,11 +8,11 @@ never starts above the model without features, and every step lowers the true ob
 import numpy as np
 
 from psfit.kernels.arrays import DEPENDENT, NOISE, TIE
+from psfit.kernels.cholesky import backward, factorise, forward
 from psfit.kernels.records import CallbackError, Vector, call, compiled, larger, smaller, tail
 from psfit.kernels.request import GRADIENT, NEWTON, add, assign, dot, fill
-from psfit.solvers.search.cholesky import backward, factorise, forward
 from psfit.solvers.search.constants import LEAST_WIDTH, MEMORY, MOST_STEPS, NARROWING
-from psfit.solvers.search.state import RETURN, State, ask, spend
+from psfit.solvers.search.state import RETURN, State, ask, key_of, spend
 from psfit.solvers.search.tableau import gather, hessian_row
 
 # Rows of `State.vectors`. FREE is 0 for a variable that is held at a bound, and else 1.
@@ -107,8 +107,8 @@ def _solve(s: State) -> float:
     if s.request.n_hessians:
         for a in range(s.q):
             factor = tail(s.factors, (a if s.bounded else a % s.request.n_hessians) * n * n)
-            left += forward(factor, n, tail(step, a * n))
-            backward(factor, n, tail(step, a * n))
+            left += forward(factor, n, n, tail(step, a * n))
+            backward(factor, n, n, tail(step, a * n))
     elif s.eliminates:
         if call(s.solve):
             raise CallbackError
@@ -135,6 +135,11 @@ def _direction(s: State, value: float, fresh: bool) -> float:
     n, size, vectors = s.request.point.size, s.q * s.request.point.size, s.vectors
     x, slope, step, free = vectors[POINT], vectors[SLOPE], vectors[STEP], vectors[FREE]
     lower, upper, changed, damping = vectors[LOWER], vectors[UPPER], False, 0.0
+    if s.constrained:
+        if call(s.constrained_step):
+            raise CallbackError
+        s.doubtful = 0
+        return np.inf if s.penalty else dot(slope, step, size)
     for i in range(size * s.bounded):
         alone = x[i] - slope[i] / larger(_curvature(s, i // n, i % n), 1e-200)
         inside = 1.0 if lower[i] < alone < upper[i] else 0.0
@@ -200,12 +205,20 @@ def _minimise(s: State, accuracy: float, cutoff: float) -> float:
     dear = _hessian_work(s) > 3 * _gradient_work(s) + s.m * s.per_column and s.self_concordant
     known = s.has_hessian > 0 and s.request.n_hessians == 1 and (s.quadratic > 0 or dear > 0)
     value = _evaluate(s, True, known)
-    if not value <= s.null_value:
+    if not (value <= s.null_value or (s.constrained and s.quadratic)):
         fill(point.theta, 0.0, size)
         for a in range(s.q * s.lead):
             point.theta[a * point.size] = s.null_intercepts[a]
         value = _evaluate(s, True, known)
     _accept(s, False)
+    if s.constrained:  # this step is a quadratic's only one; else it keeps all later ones feasible
+        s.projecting = not s.quadratic
+        _direction(s, value, True)
+        assign(point.theta, 1.0, s.program.x, size)
+        value, s.projecting, s.settled = _evaluate(s, not s.quadratic, False), 0, s.program.status
+        if s.quadratic or s.penalty:
+            return value + s.penalty
+        _accept(s, False)
     previous, age, stalls, s.settled = np.inf, 0, 0, 0
     for _ in range(MOST_STEPS * (1 + 2 * s.softmax)):
         decrement, rounding = _direction(s, value, age == 0), 1e-14 * abs(value)
@@ -248,7 +261,8 @@ def _minimise(s: State, accuracy: float, cutoff: float) -> float:
     for i in range(size):
         slope = s.vectors[SLOPE, i] * s.vectors[FREE, i]
         steepness += slope * slope / larger(_curvature(s, i // point.size, i % point.size), 1e-300)
-    s.settled, s.doubtful = steepness <= enough, s.doubtful or not previous <= enough
+    s.settled = (previous if s.constrained else steepness) <= enough
+    s.doubtful = s.doubtful or not previous <= enough
     _move(s, 0.0)
     return value
 
@@ -294,7 +308,7 @@ def refit(s: State, fit: int, accuracy: float, cutoff: float) -> None:
     fill(s.theta[fit], 0.0, s.q * s.m)
     for i in range(s.q * n):
         s.theta[fit, i // n * s.m + point.places[i % n]] = point.theta[i]
-    if s.smoothing:
+    if s.smoothing and s.settled >= 0:
         value = _without_smoothing(s, value, cutoff)
     for i in range(n * s.bounded):  # a group that bounds hold at zero gives up its place
         s.chosen[fit, s.group_of[point.places[i]]] = s.group_of[point.places[i]] < s.n_forced
@@ -302,3 +316,5 @@ def refit(s: State, fit: int, accuracy: float, cutoff: float) -> None:
         if point.theta[i]:
             s.chosen[fit, s.group_of[point.places[i % n]]] = 1.0
     s.values[fit], s.converged[fit] = larger(value, s.least), s.settled
+    if s.constrained and s.n_fits:
+        s.refitted = key_of(s, fit)

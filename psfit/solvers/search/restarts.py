@@ -50,6 +50,22 @@ def _perturb(s: State, on_model: bool) -> bool:
 
 
 @compiled
+def _draw_support(s: State) -> None:
+    """Make the current fit the forced groups and random others, within the limits."""
+    fill(s.theta[CURRENT], 0.0, s.q * s.m)
+    fill(s.chosen[CURRENT], 0.0, s.n_groups)
+    for label in range(s.n_labels):
+        s.room[label] = s.most[label]
+    for i in range(s.k):
+        group = i if i < s.n_forced else s.n_forced + int(uniform(s) * (s.n_groups - s.n_forced))
+        if s.n_labels:
+            s.room[s.labels[group]] -= 1
+        if not s.n_labels or s.room[s.labels[group]] >= 0:
+            s.chosen[CURRENT, group] = 1.0
+    s.values[CURRENT] = np.inf
+
+
+@compiled
 def _restart(s: State, source: int, target: int, patience: int) -> None:
     """Descend at the size of `target`, and perturb until that stalls. The outcome is in BEST."""
     fill(s.seen_values, -np.inf, REMEMBERED)
@@ -58,12 +74,7 @@ def _restart(s: State, source: int, target: int, patience: int) -> None:
     if source >= 0:
         copy_fit(s, CURRENT, source)
     else:
-        fill(s.theta[CURRENT], 0.0, s.q * s.m)
-        fill(s.chosen[CURRENT], 0.0, s.n_groups)
-        fill(s.chosen[CURRENT], 1.0, s.n_forced)
-        for _ in range(s.k - s.n_forced):
-            s.chosen[CURRENT, s.n_forced + int(uniform(s) * (s.n_groups - s.n_forced))] = 1.0
-        s.values[CURRENT] = np.inf
+        _draw_support(s)
     if source != target and goal < np.inf:
         note(s, ~key_of(s, target), 0.0)
     on_model = False

@@ -85,6 +85,8 @@ class Search:
             self._affordable(self._step, 0),
         )
         ids, self._scores = self._all.ids, np.zeros(len(self._all))
+        # The loss's gradient does not show which groups linear constraints call for.
+        restricted &= not self._all.linear
         if restricted and max(1.25 * size, self._affordable(4 * self._step, 0)) < len(ids):
             self._scores = promises(sums.problem, sums.problem.null_gradient)
             ids = self._with_best(start, size)

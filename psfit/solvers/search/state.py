@@ -1,5 +1,6 @@
 """The arrays of the compiled search, and its two ways out: for sums over rows, and to pause."""
 
+from psfit.kernels.active_set import Program
 from psfit.kernels.records import (
     CallbackError,
     Integers,
@@ -64,6 +65,29 @@ class State(Record):
     tie: float
     null_value: float
     least: float
+
+    # The most groups with each label, if there are `n_labels`; and scratch for what is left.
+    n_labels: int
+    labels: Integers
+    most: Integers
+    room: Integers
+
+    # Linear constraints and least sizes; `psfit.solvers.search.constrained` describes them.
+    constrained: int
+    constrained_step: Pointer
+    program: Program
+    projecting: int
+    n_normals: int
+    normals: Matrix
+    min_size: Vector
+    #: The groups that the user has forced, where a refit takes all as forced.
+    n_required: int
+    least_penalty: float
+    #: Of the last refit: its support's key, its penalty, and each row's terms in the model.
+    refitted: int
+    penalty: float
+    multipliers: Vector
+    stiffness: Vector
 
     # The task. It names rows of `theta`; a `source` of -1 is a random support.
     task: int
@@ -164,6 +188,7 @@ class State(Record):
     weights: Matrix
     n_pairs: int
     #: Whether the last refit converged, had dependent columns, or may have missed a descent there.
+    #: `settled` is -1 if it could not meet the constraints.
     settled: int
     dependent: int
     doubtful: int

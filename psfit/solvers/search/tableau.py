@@ -84,6 +84,8 @@ def hessian_row(s: State, j: int) -> Vector:
 def _diagonal(s: State, j: int) -> float:
     """Within bounds a redundant column can help, so there none is quite dependent."""
     entry = s.request.blocks[j, j - s.starts[s.group_of[j]]] + s.ridge[j]
+    for i in range(s.n_normals):
+        entry += s.stiffness[i] * s.normals[i, j] * s.normals[i, j]
     return larger(entry * (1 + 100 * DEPENDENT * s.bounded), 1e-100)
 
 
@@ -151,6 +153,8 @@ def _add_pending(s: State) -> None:
     for row in range(base, base + count):
         j, v = s.column_at[row], s.tableau[row]
         assign(v, 1.0, hessian_row(s, j), s.m)
+        for i in range(s.n_normals):
+            add(v, s.stiffness[i] * s.normals[i, j], s.normals[i], s.m)
         v[j] = _diagonal(s, j)
         for i in range(s.q, base):
             factors[row - base, i] = v[s.column_at[i]]
@@ -236,6 +240,10 @@ def _clear(s: State) -> None:
         s.pivots[j], s.row_of[j] = _diagonal(s, j), -1
         s.floor[j] = DEPENDENT * s.pivots[j]
     assign(flat(s.blocks), 1.0, flat(s.request.blocks), s.grouped * s.m * s.request.widest)
+    for i in range(s.n_normals * s.grouped):
+        for j in range(s.m):
+            start, factor = s.starts[s.group_of[j]], s.stiffness[i] * s.normals[i, j]
+            add(s.blocks[j], factor, tail(s.normals[i], start), j - start)
     assign(flat(s.tableau), -1.0, flat(s.gradient), s.q * s.m)
     s.size = s.n_pending = s.n_members = s.key = s.n_sweeps = 0
     s.value = s.null_value
@@ -276,6 +284,8 @@ def _take_gradient(s: State) -> None:
         assign(row, -1.0, s.gradient[a], m)
         for i in range(request.point.size * s.quadratic):
             add(row, -theta[request.point.places[i]], hessian_row(s, request.point.places[i]), m)
+        for i in range(s.n_normals):
+            add(row, -s.multipliers[i], s.normals[i], m)
         for i in range(s.q, s.q + s.size):
             j = s.column_at[i]
             if s.bounded:

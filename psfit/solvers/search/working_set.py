@@ -26,6 +26,8 @@ from psfit.solvers.search.constants import (
     STALE,
     STALE_IF_DEAR,
 )
+from psfit.solvers.search.constrained import constrain
+from psfit.solvers.search.from_gram import sums_from_gram
 from psfit.solvers.search.refit import SHARP, STEP
 from psfit.solvers.search.state import BEST, CURRENT, DESCEND, FINISH, REFIT, RETURN, SIZES, State
 from psfit.solvers.sums.elimination import Elimination, has_many_levels
@@ -62,6 +64,7 @@ class WorkingSet:
         self._callback = Callback(self._answer, self._errors)
         state.set(pause=Callback(self._pause, self._errors), row_sums=self._callback)
         self._connect()
+        constrain(state, sparsity)
         self.take_ridge()
         if n_sizes:
             self._add_tableau()
@@ -115,6 +118,7 @@ class WorkingSet:
             lead=lead,
             n_groups=n_groups,
             n_forced=lead + sparsity.n_forced if self.n_sizes else n_groups,
+            n_required=lead + sparsity.n_forced,
             starts=starts,
             group_of=np.arange(n_groups).repeat(np.diff(starts)) if sparsity.grouped else starts,
             ridge=np.zeros(m),
@@ -197,6 +201,7 @@ class WorkingSet:
     def forget_model(self) -> None:
         """Make the next task independent of those before it."""
         state = self.state
+        state.refitted = -1
         state.n_sweeps, state.has_hessian = 1 << 40, state.has_hessian * state.quadratic
 
     def form_gram(self, earlier: "WorkingSet | None") -> None:
@@ -233,6 +238,8 @@ class WorkingSet:
         state, m = self.state, len(gram)
         self.gram = gram
         state.request.set(rows=gram, n_rows=m)
+        if self.sums.problem.gram is not None:
+            state.set(row_sums=calling.pointer_to(sums_from_gram, state))
         state.set(cached=np.arange(m), capacity=m, per_move=0.0, has_hessian=1)
         state.gradient[:] = self.sums.problem.null_gradient[self.columns].T
         within = state.starts[state.group_of[:m], None] + np.arange(state.request.widest)
@@ -248,7 +255,9 @@ class WorkingSet:
         used = np.flatnonzero(theta[:, :, lead:].any(axis=(0, 1)))
         used = used[self.sparsity.columns[used].argsort()]
         coef = theta[:, :, lead + used].transpose(2, 0, 1)
-        return Models(self.sparsity.columns[used], coef, theta[:, :, :lead].sum(axis=2))
+        intercepts = theta[:, :, :lead].sum(axis=2)
+        intercepts[state.converged[SIZES:] < 0] = np.nan
+        return Models(self.sparsity.columns[used], coef, intercepts)
 
     def release(self) -> None:
         """Let go of the columns, so that a larger set can take their memory."""
@@ -277,9 +286,8 @@ class WorkingSet:
         """Make the groups `ids` a fit that has yet to be made, from the coefficients of `start`."""
         state, lead = self.state, len(self.sums.problem.null_theta)
         state.chosen[row], state.theta[row], state.values[row] = 0.0, 0.0, np.inf
-        state.chosen[row, : self._lead] = state.chosen[
-            row, self._lead + self.sparsity.locate(ids)
-        ] = 1.0
+        groups = self.sparsity.admitted(self.sparsity.locate(ids))
+        state.chosen[row, : self._lead] = state.chosen[row, self._lead + groups] = 1.0
         theta = state.theta[row].reshape(self._q, -1)
         theta[:lead, :1] = start.theta[:lead, None]
         if len(start.columns):
@@ -298,7 +306,8 @@ class WorkingSet:
         )
         point = self.point(places, state.theta[row].reshape(self._q, -1)[:, places])
         ids = self.sparsity.ids[groups[self._lead :] - self._lead]
-        return Fit(ids, point, float(state.values[row]), bool(state.converged[row]))
+        value = float(state.values[row]) if state.converged[row] >= 0 else np.inf
+        return Fit(ids, point, value, bool(state.converged[row]))
 
     def point(self, places: Indices, theta: Floats, smoothing: float | None = None) -> Point:
         """For theta of shape (outputs, places). Softmax holds its last intercept at zero."""
@@ -312,7 +321,8 @@ class WorkingSet:
         state = self.state
         state.set(spent=0.0, next_pause=SLICE, n_descents=0, spread=0.0, **task)
         self._look_at_clock()
-        if state.stop == RETURN and state.task == REFIT:  # gradient steps alone are short
+        # Gradient steps alone are short.
+        if state.stop == RETURN and state.task == REFIT and not state.constrained:
             size, request = len(state.request.point.places), state.request
             request.n_hessians *= request.n_hessians * size * size * state.per_entry < LONG_REQUEST
         if calling.run(restarts.search, state):

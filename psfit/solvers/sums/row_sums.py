@@ -94,8 +94,13 @@ class RowSums:
         return self.coordinator.sum("gradients", [fit.point for fit in fits])
 
 
+def local_sums(problem: ProblemSummary) -> LocalSums | None:
+    """This rank's, if the problem has rows."""
+    return LocalSums(problem.local) if isinstance(problem, Problem) else None
+
+
 def with_row_sums(
-    problem: Problem,
+    problem: ProblemSummary,
     comm: Communicator,
     driver: Driver,
     task: Callable[[RowSums], T],
@@ -104,8 +109,9 @@ def with_row_sums(
     routines: Mapping[str, Callable[..., Any]] | None = None,
 ) -> T:
     """Run `task` on rank 0 while all ranks serve its sums, and any other `routines`. Collective."""
-    local = local or LocalSums(problem.local)
-    coordinator = driver.coordinator(comm, {**local.routines(), **(routines or {})})
+    local = local or local_sums(problem)
+    own = local.routines() if local else {}
+    coordinator = driver.coordinator(comm, {**own, **(routines or {})})
     alone = comm.size == 1 and not driver.checkpoint
     return coordinator.run_on_root(
         lambda: task(RowSums(problem, coordinator, driver, local if alone else None))

@@ -26,19 +26,19 @@ def factorise(matrix: Vector, n: int, floor: Vector) -> int:
 
 
 @compiled
-def forward(factor: Vector, n: int, x: Vector) -> float:
+def forward(factor: Vector, stride: int, n: int, x: Vector) -> float:
     """``x = inv(L) x``. Gives the squared length of what is left in the dependent columns."""
     left = 0.0
     for i in range(n):
-        rest = x[i] - dot(tail(factor, i * n), x, i)
-        x[i] = rest * factor[i * n + i]
-        left += rest * rest if factor[i * n + i] == 0 else 0.0
+        rest = x[i] - dot(tail(factor, i * stride), x, i)
+        x[i] = rest * factor[i * stride + i]
+        left += rest * rest if factor[i * stride + i] == 0 else 0.0
     return left
 
 
 @compiled
-def backward(factor: Vector, n: int, x: Vector) -> None:
+def backward(factor: Vector, stride: int, n: int, x: Vector) -> None:
     """``x = inv(L') x``."""
     for i in range(n - 1, -1, -1):
-        x[i] *= factor[i * n + i]
-        add(x, -x[i], tail(factor, i * n), i)
+        x[i] *= factor[i * stride + i]
+        add(x, -x[i], tail(factor, i * stride), i)
