@@ -56,6 +56,8 @@ class Program(Record):
     row_box: Matrix
     #: The relative violation at which the rounds end.
     accuracy: float
+    #: It stops `UNSETTLED` at this counted work.
+    most_work: float
 
     #: The start, and then the answer.
     x: Vector
@@ -97,7 +99,9 @@ def program_of(n: int, r: int) -> Program:
     squares = {"hessian": (n, n), "factor": (n, n), "schur": (r, r), "pieces": (4, n)}
     rows = dict.fromkeys(("normals", "solved"), (r, n))
     arrays = {name: np.zeros(shape) for name, shape in (shapes | pairs | squares | rows).items()}
-    return Program(n=n, room=n, r=r, accuracy=1e-14, free=np.zeros(n, np.intp), **arrays)
+    return Program(
+        n=n, room=n, r=r, accuracy=1e-14, most_work=np.inf, free=np.zeros(n, np.intp), **arrays
+    )
 
 
 # Rows of `Program.pieces`.
@@ -332,6 +336,8 @@ def minimise(p: Program) -> int:
         largest = larger(largest, size) if turn < 10 * (p.n + p.r) + 50 else np.inf
         blocked = _advance(p, largest)
         size = _take_gradient(p)
+        if p.work > p.most_work:
+            break
         if blocked:
             continue
         if not _release(p, size):
@@ -343,8 +349,11 @@ def minimise(p: Program) -> int:
             fill(p.released, 0.0, p.n + p.r)
             before = violation
         _take_gradient(p)
-    for i in range(p.r):
-        p.multipliers[i] *= p.weights[i] * (p.status != UNSETTLED)
+    _take_gradient(p)
+    for i in range(p.r):  # wherever it has stopped, they give a dual bound
+        has_side = abs(p.row_box[1 if p.multipliers[i] > 0 else 0, i]) < np.inf
+        p.multipliers[i] *= p.weights[i] * has_side
+        add(p.gradient, p.multipliers[i], p.normals[i], p.n)
     for j in range(p.n):
         if abs(p.x[j]) * p.scales[j] < 1e-14 * size and p.box[0, j] <= 0 <= p.box[1, j]:
             p.x[j] = 0.0

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from psfit.kernels import calling
-from psfit.kernels.active_set import FEASIBLE, INFEASIBLE, SOLVED, program_of
+from psfit.kernels.active_set import FEASIBLE, INFEASIBLE, SOLVED, UNSETTLED, program_of
 from psfit.kernels.arrays import Floats, Indices
 from psfit.kernels.lazy import cached_property
 from psfit.solvers.bounds.dual import Minorant
@@ -19,6 +19,8 @@ from psfit.solvers.bounds.relaxation import Relaxation, relax
 _BARRIERS, _STEPS = (1.0, 0.2, 0.04, 0.008), 4
 # The weight in the trace of a variable that the relaxation leaves at zero.
 _LEAST_WEIGHT = 0.02
+# Work between looks at the clock.
+_SLICE = 2e7
 
 
 class ConstrainedObjective(GramObjective):
@@ -48,7 +50,7 @@ class ConstrainedObjective(GramObjective):
 
     def strengthen(self, root: Node, affords: Affords) -> None:
         """Move more of the diagonal into `curvature`, where the root's relaxation needs it most."""
-        relaxation = self._relaxed(root.inside, root.free, root.slots, root.start, np.inf)
+        relaxation = self._relaxed(root.inside, root.free, root.slots, root.start, np.inf, affords)
         squares = relaxation.program.x**2
         if relaxation.program.status == SOLVED and squares.any():
             weights = np.sqrt(squares / squares.max()) + _LEAST_WEIGHT
@@ -59,22 +61,24 @@ class ConstrainedObjective(GramObjective):
     def verdict(self, node: Node, aim: Aim) -> Verdict:
         """The `Bounder`."""
         sparsity = self.sparsity
-        found = self._relaxed(node.inside, node.free, node.slots, node.start, aim.cutoff)
+        found = self._relaxed(
+            node.inside, node.free, node.slots, node.start, aim.cutoff, aim.affords
+        )
         x, status = found.program.x, found.program.status
-        if status == SOLVED:
+        if status != INFEASIBLE:
             gains = sparsity.totals(found.gains.copy())
             gains[node.free] = np.maximum(gains[node.free], 0.0)
             constant = self.constant + found.constant - uncertainty(x)
             verdict = Minorant(constant, x, self.curvature).verdict(gains, node)
         else:
-            verdict = Verdict(np.inf if status == INFEASIBLE else -np.inf)
+            verdict = Verdict(np.inf)
         verdict.start, verdict.sizes = Coefficients.of(x), sparsity.lengths(x)[node.free]
         if sparsity.min_size is not None and np.count_nonzero(verdict.sizes) <= node.slots:
             verdict.priority = verdict.sizes * (verdict.sizes < sparsity.min_size[node.free])
         return verdict
 
     def fit(self, groups: Indices, start: Coefficients, cutoff: float) -> Candidate:
-        found = self._relaxed(groups, groups[:0], 0, start, np.inf)
+        found = self._relaxed(groups, groups[:0], 0, start, np.inf, lambda work: True)
         x, status = found.program.x, found.program.status
         value, coef = self.constant + found.value, Coefficients.of(x)
         if status != SOLVED:
@@ -97,7 +101,13 @@ class ConstrainedObjective(GramObjective):
         return Candidate(groups, best.objective, best.coef, min(part.lower for part in parts))
 
     def _relaxed(
-        self, inside: Indices, free: Indices, slots: int, start: Coefficients, cutoff: float
+        self,
+        inside: Indices,
+        free: Indices,
+        slots: int,
+        start: Coefficients,
+        cutoff: float,
+        affords: Affords,
     ) -> Relaxation:
         relaxation, sparsity = self._relaxation, self.sparsity
         program, shares = relaxation.program, np.full(len(sparsity), -1.0)
@@ -106,9 +116,15 @@ class ConstrainedObjective(GramObjective):
         program.x[:] = start.dense(program.n)
         program.accuracy = FEASIBLE if len(free) else 1e-14
         relaxation.slots, relaxation.cutoff = slots, cutoff - self.constant
-        calling.run(relax, relaxation)
-        self.spent += 3e4 + program.work
-        return relaxation
+        program.most_work = _SLICE
+        while True:
+            calling.run(relax, relaxation)
+            self.spent += 3e4 + program.work
+            paused = program.status == UNSETTLED and program.work > program.most_work
+            # Going on takes a new factor and a new search for the price, so slices must grow.
+            program.most_work = max(1.2 * program.most_work, np.count_nonzero(program.x) ** 3 / 6)
+            if not (paused and affords(program.most_work)):
+                return relaxation
 
 
 def heaviest_diagonal(gram: Floats, weights: Floats, affords: Affords) -> Floats | None:

@@ -99,7 +99,7 @@ def _take_gains(s: Relaxation, p: Program) -> None:
     for i in range(p.r):
         bound = p.row_box[1 if p.multipliers[i] > 0 else 0, i]
         if p.multipliers[i]:
-            s.constant -= p.multipliers[i] * (bound if abs(bound) < np.inf else p.targets[i])
+            s.constant -= p.multipliers[i] * bound
             size += abs(p.multipliers[i])
     for j in range(p.n):
         size += abs(p.x[j])
@@ -140,6 +140,5 @@ def relax(s: Relaxation) -> int:
         if abs(excess * (guess - price)) < _ACCURACY * distance:
             break
         price = guess
-    if p.status == SOLVED:
-        _take_gains(s, p)
+    _take_gains(s, p)
     return 0

@@ -100,6 +100,8 @@ HIGH_STAKE = 0.05
 #: Local optima lie far apart at this mean relative distance. Below this size, they are too few
 #: for long restarts to pay.
 WIDE_SPREAD, HARD_SIZE = 0.2, 10
+#: Linear constraints make each move dearer and its ranking poorer, so restarts get more work.
+CONSTRAINED_RESTARTS = 10
 #: A restart takes this much work in Python alone.
 LEAST_RESTART = 4e4
 #: A first descent of at most this work is followed by one from marginal screening.

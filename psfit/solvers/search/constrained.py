@@ -27,7 +27,7 @@ def constrain(state: State, sparsity: Sparsity) -> None:
         return
     r, program = len(linear.matrix), program_of(len(state.request.point.places), len(linear.matrix))
     program.row_box[:] = linear.lower, linear.upper
-    normals, min_size = np.zeros((r, state.m)), np.zeros(state.m)
+    normals, min_size = np.zeros((r, state.m)), state.min_size
     normals[:, state.lead :] = linear.matrix
     if sparsity.min_size is not None:
         min_size[state.lead :] = sparsity.min_size
@@ -38,7 +38,6 @@ def constrain(state: State, sparsity: Sparsity) -> None:
         program=program,
         n_normals=r,
         normals=normals,
-        min_size=min_size,
         multipliers=np.zeros(r),
         stiffness=np.zeros(r),
         least_penalty=PENALTY * (abs(state.null_value) + nearest @ nearest + min_size @ min_size),

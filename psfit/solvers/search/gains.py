@@ -64,7 +64,7 @@ def take_out(s: State, group: int) -> tuple[float, int]:
 def _column_gains(s: State, r: Matrix, d: Vector, row: int, out: Vector) -> float:
     """Each column's gain once that of the tableau's `row`, if not -1, has left; and the best."""
     m, floor, lower, upper, top = s.m, s.floor, s.lower, s.upper, 0.0
-    link, inverse = s.tableau[larger(row, 0)], 0.0
+    link, inverse, min_size = s.tableau[larger(row, 0)], 0.0, s.min_size
     if row >= 0:
         inverse = -1 / link[s.column_at[row]]
     fill(out, 0.0, m)
@@ -74,7 +74,8 @@ def _column_gains(s: State, r: Matrix, d: Vector, row: int, out: Vector) -> floa
         if s.bounded:
             for j in range(m):
                 slope, pivot = slopes[j] + link[j] * shift, d[j] + link[j] * link[j] * inverse
-                step = smaller(larger(slope / pivot, lower[j]), upper[j])
+                step = larger(abs(slope / pivot), min_size[j])
+                step = smaller(larger(step if slope > 0 else -step, lower[j]), upper[j])
                 out[j] += step * (slope - step * pivot / 2) if pivot > floor[j] else 0.0
                 top = running_max(top, out[j])
         else:

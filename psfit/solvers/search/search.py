@@ -183,6 +183,8 @@ class Search:
     def _restarts(self, index: int, share: float) -> Restarts:
         effort, row, k = self._effort, self._rows[index], self._ks[index]
         brief, longer = effort.least * self._care, 0.0
+        if self._all.linear:
+            brief *= c.CONSTRAINED_RESTARTS
         if not self.stands_out(index):
             again = min(effort.again * self._descent_work, 5 * effort.persistence)
             brief += again * share / len(self._ks) ** 0.5

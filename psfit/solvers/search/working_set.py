@@ -124,6 +124,7 @@ class WorkingSet:
             ridge=np.zeros(m),
             lower=box[0],
             upper=box[1],
+            min_size=np.zeros(m),
             bounded=bounded,
             grouped=sparsity.grouped,
             quadratic=problem.quadratic,
