@@ -46,6 +46,7 @@ OPAQUE = {
 INTERNAL = {
     "ColumnSplitProblem": {"aggregative", "standardised"},
     "ConsensusProblem": {"agreed_sparsity", "evaluate", "model", "slope", "smooth"},
+    "QuadraticProblem": {"scaled"},
     "CoupledProblem": {"model"},
     "Result": {"bound_by"},
 }
