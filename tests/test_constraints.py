@@ -144,3 +144,26 @@ def test_each_output_is_constrained():
 def test_other_solvers_refuse(solver):
     with pytest.raises(ValueError, match="need solver 'auto'"):
         SparseRegressor(2, solver=solver, group_limits=SECTORS).fit(*data_of("squared"))
+
+
+@pytest.mark.parametrize("spread", [1e-9, 1e-7])
+def test_a_column_with_almost_no_variance_takes_its_share(spread):
+    cp = pytest.importorskip("cvxpy")
+    rng = np.random.default_rng(0)
+    X, coef = rng.normal(size=(40, P)), cp.Variable(P)
+    X[:, 0], y = 0.05 + spread * X[:, 0], X[:, 1:].mean(axis=1) / 2
+    limits = {"constraints": [LinearConstraint(np.ones(P), 1, 1)], "bounds": (0, 0.6)}
+    best = least(cp.sum_squares(X @ coef + cp.Variable() - y) / 80, coef, 3, **limits)
+    model = SparseRegressor(3, solver="exact", **limits).fit(X, y)
+    assert_feasible(model.coef_, 3, **limits)
+    assert np.mean((model.predict(X) - y) ** 2) / 2 == pytest.approx(best, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:The gap stays open")
+def test_a_signal_between_two_near_copies_is_not_proven_away():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(40, P)), rng.normal(size=40)
+    X[:, 1] = X[:, 0] + 2e-8 * y
+    loose = [LinearConstraint(np.eye(P)[-1], -9, 9)]
+    result = SparseRegressor(3, solver="exact", constraints=loose).fit(X, y).result_
+    assert (result.lower_bound or 0) < 1e-3

@@ -1,6 +1,7 @@
 """`QuadraticProblem`, against enumeration with CVXPY and the best known portfolios."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import sparse
 from scipy.optimize import LinearConstraint
@@ -13,6 +14,7 @@ from psfit.solvers import BranchAndBound
 from tests.quadratics import KINDS, arguments_of, assert_feasible, optimum
 
 BUDGET = LinearConstraint(np.ones(3), 1, 1)
+LABELLED = pd.DataFrame(np.eye(3), [*"abc"], [*"abc"])
 
 
 @pytest.mark.filterwarnings("ignore:.*nfeasible")
@@ -53,6 +55,78 @@ def test_units_do_not_matter(kind, size):
     result = solve(QuadraticProblem(**arguments), "exact")
     assert result.status == "optimal"
     np.testing.assert_allclose(result.x / units, plain.x, atol=1e-8)
+
+
+@pytest.mark.parametrize("spread", [0, 1e-9, 1e-7, 1e-4])
+@pytest.mark.parametrize("min_size", [0, 0.15])
+def test_cash_among_stocks(spread, min_size):
+    pytest.importorskip("cvxpy")
+    returns = np.random.default_rng(1).normal(0.01, 0.04, (60, 7))
+    returns[:, :2] = 0.002 + spread * returns[:, :2] / 0.04
+    floor = LinearConstraint(100 * returns.mean(axis=0), 0.5, np.inf)
+    arguments = {"k": 3, "bounds": (0, 1), "min_size": min_size}
+    arguments["constraints"] = [LinearConstraint(np.ones(7), 1, 1), floor]
+    best = optimum(1e4 * np.cov(returns.T), **arguments) / 1e4
+    for solver in ("auto", BranchAndBound(local_search=False)):
+        result = solve(QuadraticProblem(np.cov(returns.T), **arguments), solver)
+        assert_feasible(result.x, **arguments)
+        assert result.objective == pytest.approx(best, rel=1e-5)
+    assert result.status == "optimal"
+
+
+@pytest.mark.parametrize("bounds", [None, (0, 1)])
+def test_a_portfolio_without_risk_is_optimal(bounds):
+    returns = np.random.default_rng(0).normal(size=(4, 9))
+    if bounds:
+        returns[:, 0] = 0.1
+    budget = LinearConstraint(np.ones(9), 1, 1)
+    problem = QuadraticProblem(np.cov(returns.T), k=4, bounds=bounds, constraints=budget)
+    result = solve(problem, "exact")
+    assert (result.status, result.objective) == ("optimal", 0)
+    assert np.ptp(returns @ result.x) < 1e-7
+
+
+@pytest.mark.parametrize("bounds", [(0, 1), (-1, 1)])
+def test_one_asset_that_must_sit_at_its_bound(bounds):
+    for seed in range(40):
+        returns = np.random.default_rng(seed).normal(0.01, 0.04, (30, 6))
+        Q, c = np.cov(returns.T), -10 * returns.mean(axis=0)
+        budget = LinearConstraint(np.ones(6), 1, 1)
+        problem = QuadraticProblem(Q, c, k=1, bounds=bounds, constraints=budget)
+        result = solve(problem, BranchAndBound(local_search=False))
+        assert result.objective == pytest.approx((Q.diagonal() / 2 + c).min())
+
+
+def test_a_copy_of_an_asset_changes_nothing():
+    arguments, twice = arguments_of("long-short", 0), np.arange(9) % 8
+    plain = solve(QuadraticProblem(**arguments), "exact")
+    rows = [
+        LinearConstraint(each.A[:, twice], each.lb, each.ub) for each in arguments["constraints"]
+    ]
+    Q, c = arguments["Q"][np.ix_(twice, twice)], arguments["c"][twice]
+    result = solve(QuadraticProblem(Q, c, k=3, constraints=rows), "exact")
+    assert result.status == "optimal"
+    assert result.objective == pytest.approx(plain.objective)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "Float64"])
+def test_a_singular_covariance_as_pandas_holds_it(dtype):
+    Q = np.cov(np.random.default_rng(0).normal(size=(12, 30)).T)
+    arguments = {"k": 3, "bounds": (0, 1), "constraints": LinearConstraint(np.ones(30), 1, 1)}
+    result = solve(QuadraticProblem(pd.DataFrame(Q).astype(dtype), include=None, **arguments))
+    np.testing.assert_allclose(result.x, solve(QuadraticProblem(Q, **arguments)).x, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("n_ranks", [1, 2])
+def test_the_time_limit_holds_among_very_many_signs(n_ranks):
+    Q = np.cov(np.random.default_rng(0).normal(size=(200, 70)).T)
+    problem = QuadraticProblem(Q, k=62, min_size=1, include=range(60))
+    for result in psfit.run_agents(
+        n_ranks, lambda comm: solve(problem, "exact", comm=comm, time_limit=0.5)
+    ):
+        assert result.status == "time_limit"
+        assert np.abs(result.x[:60]).min() >= 1 - 1e-12
 
 
 def test_without_constraints_it_is_least_squares():
@@ -133,8 +207,12 @@ def test_a_limit_does_not_pass_for_infeasibility():
         ({"Q": np.diag([1, -1, 1])}, "not positive semidefinite"),
         ({"Q": 2 - np.eye(3)}, "not positive semidefinite"),
         ({"Q": np.ones((3, 2))}, "square"),
-        ({"Q": np.diag([1, np.nan, 1])}, "Q must hold real numbers"),
+        ({"Q": np.diag([1, np.nan, 1])}, r"Q contains NaN at \[1, 1\]"),
         ({"Q": np.diag([1, 0, 1]), "c": [0, 1, 0]}, "unbounded"),
+        ({"Q": np.ones((2, 2)), "c": [-1, -1.005]}, "unbounded"),
+        ({"Q": np.ones((2, 2)), "c": [1e-9, 0], "bounds": ([-np.inf, 0], None)}, "unbounded"),
+        ({"Q": LABELLED, "c": LABELLED["a"][::-1]}, r"c.loc\[Q.columns\]"),
+        ({"Q": LABELLED, "bounds": (0, LABELLED["a"][::-1])}, r"index of bounds\[1\]"),
         ({"c": [1, 2]}, r"c must have the shape \(3,\)"),
         ({"k": -1}, "k must be"),
         ({"bounds": (0.1, 1)}, "admit 0.*min_size"),

@@ -1,12 +1,12 @@
 """The blocks of X that the ranks of a node hold side by side. Call these inside `agreed`."""
 
-import hashlib
 from typing import Any
 
 import numpy as np
 
 from psfit.comm.base import Subgroup
 from psfit.estimators.targets import has_names
+from psfit.problems.digest import digest
 
 
 def joined_columns(
@@ -44,10 +44,8 @@ def own_columns(width: int, node: Subgroup) -> slice:
     return slice(first, first + width)
 
 
-def _digest(values: Any) -> bytes | None:
-    if values is None:
-        return None
+def _digest(values: Any) -> str:
+    """The same for equal numbers of any type."""
     values = np.asarray(values)
-    if values.dtype.kind in "fiub":
-        return hashlib.sha256((values + 0.0).astype(np.float64).tobytes()).digest()
-    return hashlib.sha256(repr(values.tolist()).encode()).digest()
+    numeric = values.dtype.kind in "fiub"
+    return digest((values + 0.0).astype(np.float64) if numeric else repr(values.tolist()))

@@ -11,8 +11,9 @@ import pandas as pd
 from scipy.linalg import eigh, lapack, solve_triangular
 
 from psfit.estimators.gpu_input import on_host
-from psfit.kernels.arrays import Floats, is_sparse
-from psfit.problems.checks import non_finite_message, require_integer
+from psfit.kernels.arrays import Floats
+from psfit.problems.checks import require_integer
+from psfit.problems.matrices import real_numbers, require_aligned
 
 # On a unit diagonal: a pivot below the first is rounding, and a factor is exact within the second.
 _LEAST_PIVOT, _EXACT = 1e-13, 1e-10
@@ -42,16 +43,16 @@ def rows_of(
     require_integer("n_samples", n_samples)
     if (X_mean is None) != (y_mean is None):
         raise ValueError("the intercept needs both X_mean and y_mean, but only one is given")
-    matrix, products = _numbers("gram", gram), _numbers("Xy", Xy)
+    matrix, products = real_numbers("gram", on_host(gram)), real_numbers("Xy", on_host(Xy))
     if matrix.ndim != 2 or not 0 < len(matrix) == matrix.shape[1]:
         raise ValueError(f"gram must be the square matrix X'X, but has shape {matrix.shape}")
     p = len(matrix)
     if products.ndim not in (1, 2) or len(products) != p or not products.size:
         raise ValueError(f"Xy must have shape ({p},) or ({p}, outputs), not {products.shape}")
-    _require_aligned(gram, {"gram": gram, "Xy": Xy, "X_mean": X_mean})
+    require_aligned("gram", gram, {"Xy": Xy, "X_mean": X_mean})
     q = products.size // p
     if np.shape(yy) == (q, q):
-        yy = _numbers("yy", yy).diagonal()
+        yy = real_numbers("yy", on_host(yy)).diagonal()
     squares = None if yy is None else _vector("yy", yy, q, "output")
     if not n_samples and matrix.any():
         raise ValueError("n_samples is 0, but gram is not zero. Give the number of rows in X")
@@ -170,32 +171,8 @@ def _with_mean_zero(rows: Floats) -> Floats:
     return np.vstack([rows - totals / (root * (root - 1)), totals / root])
 
 
-def _numbers(name: str, values: Any) -> Floats:
-    values = on_host(values)
-    try:
-        if np.iscomplexobj(values := np.asarray(values.toarray() if is_sparse(values) else values)):
-            raise ValueError("Complex data not supported")
-        numbers = np.asarray(values, np.float64)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must hold real numbers: {error}") from error
-    if len(bad := np.argwhere(~np.isfinite(each := np.atleast_1d(numbers)))):
-        raise ValueError(non_finite_message(name, each[tuple(bad[0])], str(bad[0].tolist())))
-    return numbers
-
-
 def _vector(name: str, values: Any, size: int, item: str) -> Floats:
-    numbers = _numbers(name, values).ravel()
+    numbers = real_numbers(name, on_host(values)).ravel()
     if len(numbers) != size:
         raise ValueError(f"{name} must have {size} values, one for each {item}, not {len(numbers)}")
     return numbers
-
-
-def _require_aligned(gram: Any, arguments: dict[str, Any]) -> None:
-    """Entries are matched by position, so their labels must not say otherwise."""
-    for name, values in arguments.items() if isinstance(gram, pd.DataFrame) else ():
-        labels = values.index if isinstance(values, pd.Series | pd.DataFrame) else gram.columns
-        if set(labels) == set(gram.columns) and list(labels) != list(gram.columns):
-            raise ValueError(
-                f"the index of {name} has gram's columns in another order. Pass "
-                f"{name}.loc[gram.columns]"
-            )

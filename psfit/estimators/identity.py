@@ -12,8 +12,8 @@ from psfit.estimators.fingerprint import part_of_fingerprint
 from psfit.estimators.stored_settings import stored
 from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats
+from psfit.problems.digest import digest
 from psfit.solvers import FederatedGates, TrackingAL
-from psfit.solvers.checkpoint import digest
 
 # A run may go on under other limits.
 _LIMITS = ("time_limit", "node_limit", "max_memory")

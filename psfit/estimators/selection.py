@@ -115,14 +115,14 @@ def choose(
         problem = problem_for(ready, plan)
     else:
         with ready.driver.leaving(_TIME_TO_FINISH):
-            n, charges = _charges(ready, choice, ks)
-            plan = replace(plan, care=max(_CARE_FOR_CRITERIA / len(l2s), 1.0), charges=charges)
+            n, penalties = _penalties(ready, choice, ks)
+            plan = replace(plan, care=max(_CARE_FOR_CRITERIA / len(l2s), 1.0), penalties=penalties)
             paths = fit_paths(ready, plan, problem := problem_for(ready, plan))
         paths, columns = paths[::-1], used_columns([each for path in paths for each in path])
         validation = replace(validation, scores=_by_criterion(ready, problem, choice, l2s, paths))
         bounds = [each.result.lower_bound or 0.0 for each in paths[0]]
-        if charges and l2s == [0.0] and min(bounds) > 0:
-            least = n * float(np.min(np.log(2 * np.array(bounds)) + charges))
+        if penalties and l2s == [0.0] and min(bounds) > 0:
+            least = n * float(np.min(np.log(2 * np.array(bounds)) + penalties))
             validation = replace(validation, lower_bound=least)
     constant_but_forced = ready.n_forced - problem.sparsity.n_forced
     beyond = validation.ks > max(rank_of(ready, problem, columns) + constant_but_forced, ks[0])
@@ -165,7 +165,7 @@ def _default_ridges(ready: Training) -> tuple[float, ...]:
     return tuple(scale * l2 for l2 in (1e-4, *_RIDGES[2:]))
 
 
-def _charges(ready: Training, choice: Choice, ks: list[int]) -> tuple[float, list[float] | None]:
+def _penalties(ready: Training, choice: Choice, ks: list[int]) -> tuple[float, list[float] | None]:
     """n, and what each size adds to ``log(2 objective)`` if n times that is the criterion."""
     spec, n = ready.spec, sample_size(ready)
     plain = spec.groups is None and spec.bounds is None and not (spec.linear or spec.limits)

@@ -25,12 +25,13 @@ from psfit.kernels.arrays import Floats, Indices, Mask
 from psfit.kernels.device import DEVICES
 from psfit.kernels.host import HOST, Device
 from psfit.problems.checks import require_choice, require_integer
+from psfit.problems.digest import digest
 from psfit.problems.first_pass import Specification, build_problem
 from psfit.problems.losses.base import BuiltInLoss
 from psfit.problems.placement import require_host_memory
 from psfit.problems.problem import Problem
 from psfit.solvers import FederatedGates
-from psfit.solvers.checkpoint import code_digest, digest
+from psfit.solvers.checkpoint import code_digest
 from psfit.solvers.driver import Control, Driver, Solver
 from psfit.solvers.each_output import EachOutput
 from psfit.solvers.meter import Meter

@@ -3,7 +3,8 @@
     minimise  x'Hx / 2 + c'x + sum_j phi_j(x_j)    subject to a box, and bounds on A x
 
 Each phi_j is ``slope |x|`` up to a knot on either side of zero, and has a `curvature` beyond it.
-A variable is free within a piece of it, or held at a piece's end. A step solves
+A variable is free within a piece of it, or fixed at a piece's end. H and A come scaled to
+entries of about 1. A step solves
 
     [ H   A' ] [dx]     [ gradient ]
     [ A  -eI ] [ y] = - [ residual ]
@@ -78,7 +79,7 @@ class Program(Record):
     free: Integers
     factor: Matrix
     pieces: Matrix
-    #: By variable: the root of its curvature, and whether it is free.
+    #: By variable: its scale in H and in A, and whether it is free.
     scales: Vector
     is_free: Vector
     #: The variables, and then rows, released since x last moved. Once is enough, and ends a cycle.
@@ -138,8 +139,9 @@ def _begin(p: Program) -> None:
     for j in range(p.n):
         p.x[j] = smaller(larger(p.x[j], p.box[0, j]), p.box[1, j])
         p.is_free[j] = 0.0
-        square = p.hessian[j, j] + p.curvature[j]
-        p.scales[j] = np.sqrt(square) if square > 1e-200 else 1.0
+        p.scales[j] = np.sqrt(larger(p.hessian[j, j] + p.curvature[j], 1.0))
+        for i in range(p.r):
+            p.scales[j] = larger(p.scales[j], abs(p.normals[i, j]))
         if p.box[0, j] < p.box[1, j] or p.x[j]:
             _take_piece(p, j, 1.0)
             if p.pieces[_LEFT, j] < p.x[j] < p.pieces[_RIGHT, j]:
@@ -178,7 +180,7 @@ def _factorise(p: Program) -> None:
 
 @compiled
 def _take_gradient(p: Program) -> float:
-    """Without the rows' part. Gives the size of x, in units that give H a unit diagonal."""
+    """Without the rows' part. Gives the size of x, in units of `scales`."""
     size = 0.0
     assign(p.gradient, 1.0, p.linear, p.n)
     for j in range(p.n):
@@ -244,7 +246,7 @@ def _row_change(p: Program, i: int) -> float:
 
 @compiled
 def _advance(p: Program, size: float) -> bool:
-    """Step until a piece or a row's range ends, and hold what stops it. Gives whether any did."""
+    """Step until a piece or a row's range ends, and fix what stops it. Gives whether any did."""
     length, blocker, distance = 1.0, -1, 0.0
     for a in range(p.n_free):
         j = p.free[a]
@@ -315,11 +317,14 @@ def _violation(p: Program, size: float) -> float:
     """The worst active row's, relative to its terms."""
     worst = 0.0
     for j in range(p.n):  # the answer may be zero, to the rounding of what pulls at it
-        if p.box[0, j] < p.box[1, j]:
-            size += 1e-5 * abs(p.linear[j]) / p.scales[j]
+        width = (p.box[1, j] - p.box[0, j]) * p.scales[j]
+        size += 1e-3 * smaller(abs(p.linear[j]) / p.scales[j], width)
     for i in range(p.r):
         if p.sides[i]:
-            terms = size + p.weights[i] * abs(p.targets[i]) + 1e-300
+            terms = abs(p.targets[i])
+            for j in range(p.n):
+                terms += abs(p.normals[i, j] * p.x[j])
+            terms = p.weights[i] * terms + 1e-2 * size + 1e-300
             worst = larger(worst, abs(_residual(p, i)) / terms)
     return worst
 
@@ -344,6 +349,8 @@ def minimise(p: Program) -> int:
             violation, rounds = _violation(p, size), rounds + 1
             if violation <= p.accuracy or violation > before / 2 or rounds == _ROUNDS:
                 p.status = SOLVED if violation <= FEASIBLE else INFEASIBLE
+                if not abs(dot(p.gradient, p.x, p.n)) < np.inf:  # an overflow proves nothing
+                    p.status = UNSETTLED
                 break
             assign(p.earlier, 1.0, p.multipliers, p.r)
             fill(p.released, 0.0, p.n + p.r)

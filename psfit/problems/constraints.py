@@ -10,6 +10,9 @@ from scipy import sparse
 from psfit.kernels.arrays import Floats, Indices, Mask
 from psfit.problems.checks import group_numbers, require_integer
 
+# An entry swamps its row if it is this many times the row's lower quartile.
+_SPREAD = 30
+
 
 @dataclass(frozen=True, eq=False)
 class Linear:
@@ -36,12 +39,26 @@ class Linear:
         """With every other entry of x at zero."""
         return replace(self, matrix=self.matrix[:, columns])
 
+    def tamed(self, factor: Floats) -> Floats:
+        """`factor`, lowered for any column that would swamp a row of ``matrix * factor``.
+
+        A column with almost no variance, such as cash among stocks, has a huge factor. A large
+        entry of the matrix itself is meant, so no factor falls below a usual one.
+        """
+        sizes, own = np.abs(self.matrix) * factor, factor
+        for row in sizes[sizes.any(axis=1)]:
+            used = row > 0
+            most = _SPREAD * np.quantile(row[used], 0.25, method="lower")
+            usual = np.quantile(factor[used], 0.25, method="lower")
+            own = np.minimum(own, np.maximum(factor * most / np.maximum(row, most), usual))
+        return own
+
     def rescaled(self, factor: Floats) -> "Linear":
-        """For ``x / factor``, with a largest entry of 1 in each row."""
-        matrix = self.matrix * factor
-        largest = np.abs(matrix).max(axis=1, initial=0.0)
+        """For ``x / factor``. Each row's largest entry is 1, but for columns that swamp it."""
+        largest = np.abs(self.matrix * self.tamed(factor)).max(axis=1, initial=0.0)
         largest[largest == 0] = 1.0
-        return Linear(matrix / largest[:, None], self.lower / largest, self.upper / largest)
+        matrix = self.matrix * factor / largest[:, None]
+        return Linear(matrix, self.lower / largest, self.upper / largest)
 
 
 def _rows_of(constraint: Any, size: int) -> tuple[Floats, Floats, Floats]:

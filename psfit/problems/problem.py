@@ -46,6 +46,8 @@ class ProblemSummary:
     many_levels: tuple[Indices, ...] = ()
     #: The Hessian of a quadratic of one output, without the ridge, if it is known.
     gram: Floats | None = None
+    #: An objective below this is zero to rounding, where the null objective gives no scale.
+    resolution: float = 0.0
     #: Where this rank's arrays are; the one field that may differ between ranks.
     device: Device = HOST
 

@@ -1,51 +1,72 @@
 """A convex quadratic with at most k nonzero entries, under linear constraints."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from scipy.linalg import eigvalsh, lapack
+from scipy.linalg import eigh, eigvalsh, lapack
 
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.checks import sides_of
 from psfit.problems.constraints import Limits, Linear
+from psfit.problems.digest import digest
 from psfit.problems.factor import LARGEST_FACTOR
+from psfit.problems.matrices import real_numbers, require_aligned
 from psfit.problems.problem import ProblemSummary
 from psfit.problems.sparsity import Sparsity, checked_sparsity
 
 # On a unit diagonal: the asymmetry, and the negative eigenvalue, that count as rounding.
 _ASYMMETRY, _NEGATIVE = 1e-6, 1e-9
+# The negative eigenvalue that single precision explains, for each square root of the rows.
+_SINGLE = 1e-6
+# An eigenvalue below this is zero.
+_FLAT = 1e-12
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ScaledQuadratic(ProblemSummary):
-    """A `QuadraticProblem` in ``x / factor``, which gives its matrix a unit diagonal."""
+    """A `QuadraticProblem` in ``x / factor``, which gives its matrix a diagonal of at most 1."""
 
     factor: Floats
     #: The bounds on x itself, shape (2, n).
     user_bounds: Floats
+    singular: bool
 
     def in_user_units(self, columns: Indices, theta: Floats) -> tuple[Floats, Floats]:
-        x, sparsity = np.zeros(len(self.factor)), self.sparsity
-        finite = [self.null_gradient]
-        finite += [] if sparsity.box is None else [*sparsity.box]
-        finite += [sparsity.linear.lower, sparsity.linear.upper] if sparsity.linear else []
-        sizes = np.abs(np.concatenate(finite))
-        # A step along a flat direction is about 1e12 times its slope.
-        if np.abs(theta).max(initial=0) > 1e10 * sizes[sizes < np.inf].max(initial=0) > 0:
+        if self.singular and self._has_ray(columns):
             raise ValueError(
                 "the problem is unbounded: c'x falls without end in a direction in which Q is "
                 "flat. Add bounds, or a ridge to Q's diagonal"
             )
+        x = np.zeros(len(self.factor))
         x[columns] = theta * self.factor[columns]
         return np.clip(x, *self.user_bounds)[:, None], np.zeros(1)
 
     def internal(self, coef: Floats) -> Floats:
         return super().internal(coef / self.factor[:, None])
+
+    def _has_ray(self, columns: Indices) -> bool:
+        """Whether c'x falls along a ray on these columns that neither Q nor a constraint stops."""
+        from scipy.optimize import Bounds, LinearConstraint, milp
+
+        assert self.gram is not None
+        assert self.sparsity.linear
+        columns = columns[np.isinf(self.user_bounds[:, columns]).any(axis=0)]
+        if not (c := self.null_gradient[columns]).any():
+            return False
+        values, vectors = eigh(self.gram[np.ix_(columns, columns)])
+        flat = vectors[:, values <= _FLAT]
+        if not flat.size:
+            return False
+        linear = self.sparsity.linear.take(np.argsort(self.sparsity.columns)[columns])
+        sides = np.hstack([self.user_bounds[:, columns], [linear.lower, linear.upper]])
+        cone = LinearConstraint(
+            np.vstack([flat, linear.matrix @ flat]), *np.where(np.isinf(sides), sides, 0.0)
+        )
+        found = milp(c @ flat / np.abs(c).max(), constraints=cone, bounds=Bounds(-1, 1))
+        return bool(found.success and found.fun < -1e-6)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +111,7 @@ class QuadraticProblem:
     bounds: Any = None
     constraints: Any = ()
     groups: Any = None
-    include: Sequence[int] = ()
+    include: Sequence[int] | None = None
     min_size: Any = None
     group_limits: Any = None
 
@@ -99,7 +120,9 @@ class QuadraticProblem:
         with comm.agreed():
             Q, c = self._terms()
             n = len(c)
-            sparsity = checked_sparsity(self.k, n, self.groups, self.include)
+            sparsity = checked_sparsity(
+                self.k, n, self.groups, () if self.include is None else self.include
+            )
             box, min_size = self._box(sparsity)
             linear = Linear.of(self.constraints, n) or Linear.empty(n)
             limits = Limits.of(self.group_limits, n)
@@ -107,14 +130,14 @@ class QuadraticProblem:
             {
                 "the size of Q": n,
                 "k": sparsity.k,
-                "groups and include": _digest(sparsity.columns, sparsity.starts, sparsity.n_forced),
-                "bounds and min_size": _digest(box, min_size),
-                "constraints": _digest(*vars(linear).values()),
-                "group_limits": limits and _digest(*vars(limits).values()),
+                "groups and include": digest(sparsity),
+                "bounds and min_size": digest([box, min_size]),
+                "constraints": digest(linear),
+                "group_limits": digest(limits),
             }
         )
         Q, c = comm.sum(Q), comm.sum(c)
-        gram, factor, singular = comm.from_rank_0(lambda: _with_unit_diagonal(Q))
+        gram, factor, singular = comm.from_rank_0(lambda: _standardised(Q, linear))
         if np.isfinite(box).any():
             sparsity = sparsity.within((box / factor)[:, sparsity.columns])
         if min_size.any():
@@ -124,6 +147,8 @@ class QuadraticProblem:
         with comm.agreed():
             sparsity = sparsity.subject_to(None if plain else linear.rescaled(factor), limits)
         return ScaledQuadratic(
+            singular=singular,
+            resolution=_resolution(sparsity, c * factor),
             sparsity=sparsity,
             gram=gram,
             factor=factor,
@@ -144,10 +169,16 @@ class QuadraticProblem:
             raise ValueError(
                 f"Q must be a square matrix of 1 to {LARGEST_FACTOR} rows, not of shape {shape}"
             )
-        Q = _numbers("Q", self.Q.toarray() if sparse.issparse(self.Q) else self.Q)
-        c = np.zeros(len(Q)) if self.c is None else _numbers("c", self.c)
+        Q = real_numbers("Q", self.Q)
+        c = np.zeros(len(Q)) if self.c is None else real_numbers("c", self.c)
         if c.shape != (len(Q),):
             raise ValueError(f"c must have the shape ({len(Q)},), like a row of Q, not {c.shape}")
+        sides = self.bounds if isinstance(self.bounds, list | tuple) else ()
+        labels = self.group_limits if isinstance(self.group_limits, list | tuple) else ()
+        by_entry = {name: getattr(self, name) for name in ("c", "groups", "min_size")}
+        for name, parts in (("bounds", sides), ("group_limits", labels[:1])):
+            by_entry |= {f"{name}[{place}]": part for place, part in enumerate(parts)}
+        require_aligned("Q", self.Q, by_entry)
         return Q, c
 
     def _box(self, sparsity: Sparsity) -> tuple[Floats, Floats]:
@@ -155,7 +186,7 @@ class QuadraticProblem:
         n = len(sparsity.columns)
         hint = ". For a least size of the entries that are not zero, use min_size"
         sides = sides_of((None, None) if self.bounds is None else self.bounds, hint)
-        min_size = _numbers("min_size", 0 if self.min_size is None else self.min_size)
+        min_size = real_numbers("min_size", 0 if self.min_size is None else self.min_size)
         if any(each.shape not in ((), (n,)) for each in (*sides, min_size)):
             raise ValueError(f"min_size and each side of bounds must be one number, or {n} of them")
         box, min_size = np.array([np.zeros(n) + side for side in sides]), np.zeros(n) + min_size
@@ -163,29 +194,28 @@ class QuadraticProblem:
             raise ValueError("min_size is an absolute value, and must not be negative")
         if min_size.any() and sparsity.grouped:
             raise ValueError("min_size applies to single entries, and does not go with groups")
-        if (too_small := min_size > np.abs(box).max(axis=0))[
-            list(np.atleast_1d(self.include))
-        ].any():
+        too_small = min_size > np.abs(box).max(axis=0)
+        if too_small[sparsity.columns[: sparsity.n_forced]].any():
             raise ValueError("include forces an entry whose bounds leave no room for its min_size")
         return np.where(np.abs(box) < min_size, 0.0, box), np.where(too_small, 0.0, min_size)
 
 
-def _numbers(name: str, values: Any) -> Floats:
-    array = np.asarray(values)
-    if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
-        raise ValueError(f"{name} must hold real numbers, with no NaN or infinity")
-    return array.astype(np.float64)
+def _resolution(sparsity: Sparsity, c: Floats) -> float:
+    """The rounding of a usual objective: what a row, or else one entry of c, asks of x."""
+    extent = np.inf if sparsity.box is None else np.abs(sparsity.box).max(axis=0)
+    gains = (slopes := np.abs(c[sparsity.columns])) * np.minimum(slopes, extent)
+    usual = np.quantile(gains[gains > 0], 0.25, method="lower") if gains.any() else 0.0
+    if linear := sparsity.linear:
+        usual += np.max(np.clip(0.0, linear.lower, linear.upper) ** 2, initial=0.0)
+    return 1e-14 * float(usual)
 
 
-def _digest(*arrays: Any) -> str:
-    return hashlib.sha256(b"".join(np.asarray(each).tobytes() for each in arrays)).hexdigest()[:12]
-
-
-def _with_unit_diagonal(Q: Floats) -> tuple[Floats, Floats, bool]:
+def _standardised(Q: Floats, linear: Linear) -> tuple[Floats, Floats, bool]:
     """``Q * factor * factor'``, the factor, and whether the matrix is singular."""
     diagonal = np.abs(Q.diagonal())
     curved = diagonal > 1e-24 * diagonal.max()
     factor = np.where(curved, diagonal, np.median(diagonal[curved]) if curved.any() else 1) ** -0.5
+    factor = linear.tamed(factor)
     gram = Q * factor * factor[:, None]
     if (skew := np.abs(gram - gram.T)).max() > _ASYMMETRY:
         i, j = np.unravel_index(skew.argmax(), skew.shape)
@@ -196,8 +226,11 @@ def _with_unit_diagonal(Q: Floats) -> tuple[Floats, Floats, bool]:
     singular = bool(lapack.dpotrf(gram - margin)[1])
     if singular and lapack.dpotrf(gram + margin)[1]:
         least = eigvalsh(gram, subset_by_index=(0, 0))[0]
-        raise ValueError(
-            f"Q is not positive semidefinite: scaled to a unit diagonal, it has the eigenvalue "
-            f"{least:.3g}. If that is rounding, multiply its diagonal by 1 + {-2 * least:.1g}"
-        )
+        if least < -_SINGLE * np.sqrt(len(Q)):
+            raise ValueError(
+                f"Q is not positive semidefinite: scaled to a unit diagonal, it has the eigenvalue "
+                f"{least:.3g}. If that is rounding, multiply its diagonal by 1 + {-2 * least:.1g}"
+            )
+        values, vectors = eigh(gram, subset_by_value=(-np.inf, -least))
+        gram -= (vectors * values) @ vectors.T
     return gram, factor, singular

@@ -7,11 +7,9 @@ filed under its request and the code that answered it, so a search that asks for
 a later version, just gets its sums afresh. Only rank 0 has entries.
 """
 
-import hashlib
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,6 +20,7 @@ from psfit._version import __version__
 from psfit.comm.base import Communicator
 from psfit.comm.coordinator import Coordinator
 from psfit.kernels.arrays import Floats
+from psfit.problems.digest import digest
 
 #: Sums beyond this many bytes are not kept, and would be computed again.
 MOST_SUMS_BYTES = 1 << 27
@@ -159,20 +158,3 @@ def code_digest() -> str:
     root, layers = Path(__file__).parents[1], ("kernels", "problems", "solvers")
     files = sorted(file for layer in layers for file in (root / layer).rglob("*.py"))
     return digest([__version__, *(np.frombuffer(file.read_bytes(), np.uint8) for file in files)])
-
-
-def digest(value: Any) -> str:
-    """A short name for arrays and plain values, and for sequences or dataclasses of them."""
-    hashed, left = hashlib.blake2b(digest_size=12), [value]
-    while left:
-        item = left.pop()
-        if isinstance(item, np.ndarray):
-            hashed.update(f"{item.dtype}{item.shape}".encode() + item.tobytes())
-        elif isinstance(item, list | tuple):
-            hashed.update(b"[%d" % len(item))
-            left.extend(item)
-        elif is_dataclass(item):
-            left.append([getattr(item, field.name) for field in fields(item)])
-        else:
-            hashed.update(f"{item};".encode())
-    return hashed.hexdigest()

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from psfit.problems.digest import digest
 from psfit.problems.sparsity import Sparsity
-from psfit.solvers.checkpoint import digest
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class PathPlan:
     draft: bool = False
     #: The part of a single fit's least search that each size gets.
     care: float = 1.0
-    #: If without a ridge only the size with the least ``log(objective) + charge`` is wanted.
-    charges: list[float] | None = None
+    #: If without a ridge only the size with the least ``log(objective) + penalty`` is wanted.
+    penalties: list[float] | None = None
 
     @property
     def key(self) -> str:

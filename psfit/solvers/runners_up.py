@@ -12,8 +12,8 @@ import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import TIE, Floats
+from psfit.problems.digest import digest
 from psfit.problems.problem import MANY_LEVELS, Problem
-from psfit.solvers.checkpoint import digest
 from psfit.solvers.driver import Driver, Solver
 from psfit.solvers.known_gram import shared_gram
 from psfit.solvers.result import DEFAULT_GAP, Compact, Result, Status, relative_gap

@@ -54,8 +54,16 @@ class ConstrainedObjective(GramObjective):
         squares = relaxation.program.x**2
         if relaxation.program.status == SOLVED and squares.any():
             weights = np.sqrt(squares / squares.max()) + _LEAST_WEIGHT
-            if (more := heaviest_diagonal(self.gram, weights, affords)) is not None:
-                self.curvature = more
+            # A variable without curvature, such as cash, has none to give.
+            curved = np.flatnonzero(self.gram.diagonal() > 1e-24)
+            roots = np.sqrt(self.gram.diagonal()[curved])
+            unit = self.gram[np.ix_(curved, curved)] / roots / roots[:, None]
+            if (
+                len(curved)
+                and (more := heaviest_diagonal(unit, weights[curved], affords)) is not None
+            ):
+                self.curvature = np.zeros(len(weights))
+                self.curvature[curved] = more * roots**2
                 del self._relaxation
 
     def verdict(self, node: Node, aim: Aim) -> Verdict:
@@ -78,27 +86,40 @@ class ConstrainedObjective(GramObjective):
         return verdict
 
     def fit(self, groups: Indices, start: Coefficients, cutoff: float) -> Candidate:
-        found = self._relaxed(groups, groups[:0], 0, start, np.inf, lambda work: True)
-        x, status = found.program.x, found.program.status
-        value, coef = self.constant + found.value, Coefficients.of(x)
-        if status != SOLVED:
-            return Candidate(groups, np.inf, coef, np.inf if status == INFEASIBLE else -np.inf)
-        held = found.shares == 0
-        dual = self.constant + found.constant - float(found.gains[held].sum())
-        lower, too_small = min(value, dual) - uncertainty(x), np.abs(x) < found.min_size * held
-        if not too_small.any():
-            return Candidate(groups, max(value, self.least), coef, lower)
-        if lower >= cutoff:
-            return Candidate(groups, np.inf, coef, lower)
-        # It may take either sign, so try each.
-        j, parts = int(np.argmax(too_small)), list[Candidate]()
-        box = found.box[:, j].copy()
-        for closed in (0, 1) if x[j] > 0 else (1, 0):
-            found.box[closed, j] = 0.0
-            parts.append(self.fit(groups, coef, min([cutoff, *(p.objective for p in parts)])))
-            found.box[:, j] = box
-        best = min(parts, key=lambda part: part.objective)
-        return Candidate(groups, best.objective, best.coef, min(part.lower for part in parts))
+        return self.fit_within(groups, start, cutoff, lambda work: True)
+
+    def fit_within(
+        self, groups: Indices, start: Coefficients, cutoff: float, affords: Affords
+    ) -> Candidate:
+        """`fit`, by branching on the sign of each variable that is below its least size."""
+        relaxation, objective, best, floor = self._relaxation, np.inf, start, np.inf
+        whole = relaxation.box.copy()
+        stack = [(whole, start, -np.inf)]
+        while stack:
+            box, start, lower = stack.pop()
+            relaxation.box[:] = box
+            found = self._relaxed(groups, groups[:0], 0, start, np.inf, lambda work: True)
+            x, status, inside = found.program.x, found.program.status, found.shares == 0
+            value, coef = self.constant + found.value, Coefficients.of(x)
+            too_small = np.abs(x) < found.min_size * inside
+            if status != SOLVED:
+                floor = min(floor, np.inf if status == INFEASIBLE else lower)
+            else:
+                dual = self.constant + found.constant - float(found.gains[inside].sum())
+                lower = min(value, dual) - uncertainty(x)
+                if not too_small.any() and value < objective:
+                    objective, best = max(value, self.least), coef
+                if not too_small.any() or lower >= min(cutoff, objective):
+                    floor = min(floor, lower)
+                else:
+                    j = int(np.argmax(too_small))
+                    for closed in (1, 0) if x[j] > 0 else (0, 1):
+                        stack.append((half := box.copy(), coef, lower))
+                        half[closed, j] = 0.0
+            if stack and not affords(0):
+                break
+        relaxation.box[:] = whole
+        return Candidate(groups, objective, best, min([floor, *(each[2] for each in stack)]))
 
     def _relaxed(
         self,

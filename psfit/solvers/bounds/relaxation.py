@@ -8,7 +8,7 @@ reaches 1, and ``d x^2 / 2 + p`` beyond it. The price is then sought at which z 
 
 import numpy as np
 
-from psfit.kernels.active_set import SOLVED, Program, minimise
+from psfit.kernels.active_set import SOLVED, UNSETTLED, Program, minimise
 from psfit.kernels.records import Matrix, Record, Vector, compiled, larger, smaller
 from psfit.kernels.request import dot
 
@@ -46,7 +46,7 @@ def _pose(s: Relaxation, p: Program, price: float) -> None:
                 knot = smaller(larger(knot, s.min_size[j]), abs(bound))
                 slope = d * knot / 2 + own / knot if 0 < knot < np.inf else 0.0
             p.box[side, j], p.knots[side, j], p.slopes[side, j] = bound, knot, slope
-        if s.shares[j] == 0 and s.min_size[j]:  # it is held, if that leaves one side
+        if s.shares[j] == 0 and s.min_size[j]:  # a bound, if it has only one side
             if not s.box[0, j]:
                 p.box[0, j] = s.min_size[j]
             elif not s.box[1, j]:
@@ -100,9 +100,10 @@ def _take_gains(s: Relaxation, p: Program) -> None:
         bound = p.row_box[1 if p.multipliers[i] > 0 else 0, i]
         if p.multipliers[i]:
             s.constant -= p.multipliers[i] * bound
-            size += abs(p.multipliers[i])
-    for j in range(p.n):
-        size += abs(p.x[j])
+            size += abs(p.multipliers[i]) + abs(bound)
+    for j in range(p.n):  # a vast x must not make the slope that drove it there pass for rounding
+        if p.x[j]:
+            size += smaller(abs(p.x[j]), abs(p.linear[j]) + s.min_size[j] + 1e-4 * abs(p.x[j]))
     for j in range(p.n):
         d, slope = p.curvature[j], p.gradient[j]
         s.gains[j] = -np.inf if s.min_size[j] else 0.0
@@ -121,11 +122,14 @@ def relax(s: Relaxation) -> int:
     """From the program's x."""
     p, low, high, at_low, at_high = s.program, 0.0, np.inf, 0.0, 0.0
     price, p.work = _balanced(s, p), 0.0
-    for _ in range(_PRICES):
+    for turn in range(_PRICES):
         _pose(s, p, price)
         minimise(p)
         excess = _evaluate(s, p, price)
-        if p.status != SOLVED or s.value >= s.cutoff or (excess <= 1e-9 and not price):
+        if turn and p.status != SOLVED:  # it was feasible at the last price, so it still is
+            p.status = UNSETTLED
+        balanced = abs(excess) <= 1e-9 or (excess < 0 and not price)
+        if p.status != SOLVED or s.value >= s.cutoff or balanced:
             break
         if excess > 0:
             low, at_low = price, excess

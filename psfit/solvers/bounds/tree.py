@@ -9,7 +9,7 @@ from psfit.kernels.arrays import TIE, Floats, Indices, top_k
 from psfit.solvers.bounds.constrained import ConstrainedObjective
 from psfit.solvers.bounds.gram import GramObjective
 from psfit.solvers.bounds.least_squares import LeastSquares
-from psfit.solvers.bounds.nodes import Candidate, Node, OpenNodes, Verdict
+from psfit.solvers.bounds.nodes import Candidate, Coefficients, Node, OpenNodes, Verdict
 from psfit.solvers.bounds.objective import Affords, Aim, Bounder, Objective
 from psfit.solvers.bounds.perspective import perspective_verdict
 
@@ -78,21 +78,25 @@ class Tree:
                     verdict.sizes if verdict.priority is None else verdict.priority
                 )
             if verdict.suggestion is not None:
-                self._try(node, verdict.suggestion)
+                self._try(node, verdict.suggestion, affords)
             if not (narrower := self._screened(node, verdict)):
                 return
             node = narrower
         if self._is_leaf(node):
             cutoff = np.inf if self._is_monotone else self.cutoff
-            fit = self.objective.fit(np.sort(node.allowed), node.start, cutoff)
+            fit = self._fit(np.sort(node.allowed), node.start, cutoff, affords)
             self.offer(fit)
-            self.floor = min(self.floor, max(fit.lower, node.bound))
+            bound = max(fit.lower, node.bound)
+            if self._is_monotone or bound >= self.cutoff or affords(0):
+                self.floor = min(self.floor, bound)
+            else:  # time ran out among its signs
+                self.open.push(replace(node, bound=bound))
             return
         assert sizes is not None
         assert priority is not None
         if affords(3 * self.objective.step_cost(self.objective.sparsity.widest_support)):
             chosen = node.free[top_k(sizes[node.free], node.slots)]
-            self._try(node, chosen if self._is_monotone else chosen[sizes[chosen] > 0])
+            self._try(node, chosen if self._is_monotone else chosen[sizes[chosen] > 0], affords)
         if not self._closes(node.bound):
             self._branch(node, priority[node.free])
 
@@ -108,10 +112,17 @@ class Tree:
             self.floor = min(self.floor, bound)
         return bound >= self.cutoff
 
-    def _try(self, node: Node, chosen: Indices) -> None:
+    def _fit(
+        self, groups: Indices, start: Coefficients, cutoff: float, affords: Affords
+    ) -> Candidate:
+        if isinstance(self.objective, ConstrainedObjective):
+            return self.objective.fit_within(groups, start, cutoff, affords)
+        return self.objective.fit(groups, start, cutoff)
+
+    def _try(self, node: Node, chosen: Indices, affords: Affords) -> None:
         groups = np.sort(self.objective.sparsity.admitted(np.concatenate([node.inside, chosen])))
         if not np.array_equal(groups, self.best.groups):
-            self.offer(self.objective.fit(groups, node.start, self.best.objective))
+            self.offer(self._fit(groups, node.start, self.best.objective, affords))
 
     def _screened(self, node: Node, verdict: Verdict) -> Node | None:
         """The node without the supports that a verdict rules out; None if that is all of them."""

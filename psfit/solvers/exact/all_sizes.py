@@ -63,16 +63,16 @@ def _results(solver: BranchAndBound, sums: RowSums, plan: PathPlan) -> dict[int,
             return {}
         search.perturb()
         tree.offer(ks, search)
-        charges = plan.charges and dict(zip(limits[::-1], plan.charges[::-1], strict=True))
-        if not charges:
+        penalties = plan.penalties and dict(zip(limits[::-1], plan.penalties[::-1], strict=True))
+        if not penalties:
             free = len(sparsity) - sparsity.n_forced
             ks = [
                 k
                 for k in ks
                 if math.comb(free, min(k - sparsity.n_forced, free // 2)) > _FEW_SUBSETS
             ]
-        for gap in tree.gaps(ks, charges or None, slack) if ks else ():
-            if not tree.prove(tree.cutoffs(ks, charges or None), gap, np.inf):
+        for gap in tree.gaps(ks, penalties or None, slack) if ks else ():
+            if not tree.prove(tree.cutoffs(ks, penalties or None), gap, np.inf):
                 break
     results, method = {}, "swaps + branch and bound (all sizes)"
     for k in ks:
@@ -131,19 +131,21 @@ class _Tree:
     def bound(self, k: int) -> float:
         return float(self._bounds[min(k, self._rank)]) - self._rounding
 
-    def cutoffs(self, ks: list[int], charges: dict[int, float] | None) -> Floats:
+    def cutoffs(self, ks: list[int], penalties: dict[int, float] | None) -> Floats:
         """What a subset must get below to be its size's best, or else the best by the criterion."""
         sizes = np.minimum(ks, self._rank)
         values, cutoffs = self._values[sizes], np.zeros(self._rank + 1)
-        if charges:
-            factors = np.exp([charges[k] for k in ks])
+        if penalties:
+            factors = np.exp([penalties[k] for k in ks])
             values = (values * factors).min() / factors
         np.maximum.at(cutoffs, sizes, values)
         return cutoffs
 
-    def gaps(self, ks: list[int], charges: dict[int, float] | None, last: float) -> Iterator[float]:
+    def gaps(
+        self, ks: list[int], penalties: dict[int, float] | None, last: float
+    ) -> Iterator[float]:
         """Falling gaps, since a walk that is cut short proves nothing. Work sets their steps."""
-        gap = 1 - self._least / self.cutoffs(ks, charges).max()
+        gap = 1 - self._least / self.cutoffs(ks, penalties).max()
         step, before = gap / 20, 0
         while gap > last:
             gap, began = gap - step, self.n_nodes
@@ -170,8 +172,8 @@ class _Tree:
                     if self.n_nodes >= end or driver.expired():
                         return False
                     cutoffs = np.minimum(cutoffs, self._values)
-                    reach = np.maximum.accumulate(cutoffs[::-1])[::-1]
-                    state.reach[:size] = reach * (1 - max(gap, TIE))
+                    envelope = np.maximum.accumulate(cutoffs[::-1])[::-1]
+                    state.envelope[:size] = envelope * (1 - max(gap, TIE))
                     state.n_nodes, state.pause = 0, _SLICE
                     calling.run(walk, state)
                     self.n_nodes += state.n_nodes

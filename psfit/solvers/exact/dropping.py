@@ -22,7 +22,7 @@ class Dropping(Record):
     inverse: Matrix
     #: By size: the highest cutoff from this size on, and the best objective so far, with a 1 for
     #: each of its columns.
-    reach: Vector
+    envelope: Vector
     best: Vector
     members: Matrix
     #: The walk pauses at this many nodes. It has ended once the depth is negative.
@@ -45,7 +45,7 @@ class Dropping(Record):
 
 def walk_of(m: int) -> Dropping:
     """Room for up to m columns."""
-    vectors = {name: np.zeros(m + 2) for name in ("reach", "best", "values")}
+    vectors = {name: np.zeros(m + 2) for name in ("envelope", "best", "values")}
     integers = {name: np.zeros(m + 1, np.intp) for name in ("n_fixed", "child", "dropped")}
     names = "inverse", "members", "costs", "coef", "diagonal", "rows"
     matrices = {name: np.zeros((m + 1, m)) for name in names}
@@ -119,7 +119,7 @@ def walk(s: Dropping) -> int:
             s.costs[depth],
             s.values[depth],
         )
-        while place >= 0 and value + costs[place] >= s.reach[fixed + place]:
+        while place >= 0 and value + costs[place] >= s.envelope[fixed + place]:
             place -= 1
         s.child[depth] = place - 1
         if place < 0:

@@ -1,5 +1,6 @@
 """Ranks that each hold the Gram matrix share out a tree, whose open nodes stay on rank 0."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ class _Deal:
     #: For each rank.
     room: float
     most_nodes: float
+    seconds: float
 
 
 class SharedTree:
@@ -35,14 +37,16 @@ class SharedTree:
         """The requests that a coordinator can make, by name."""
         return {"hold": self._hold, "explore": self._explore}
 
-    def round(self, tree: Tree, coordinator: Coordinator, most_nodes: float) -> None:
+    def round(
+        self, tree: Tree, coordinator: Coordinator, most_nodes: float, seconds: float
+    ) -> None:
         """Deal out the best nodes, and take back what is left of them."""
         size = self._comm.size
         if self._objective is None:
             coordinator.together("hold", tree.objective)
         nodes = [tree.open.pop() for _ in range(min(len(tree.open), _HAND * size))]
         hands = [nodes[rank::size] for rank in range(size)]
-        deal = _Deal(hands, tree.best, tree.gap, tree.open.room / size, most_nodes / size)
+        deal = _Deal(hands, tree.best, tree.gap, tree.open.room / size, most_nodes / size, seconds)
         for left, best, floor, n_nodes in coordinator.together("explore", deal):
             tree.offer(best)
             tree.floor, tree.n_nodes = min(tree.floor, floor), tree.n_nodes + n_nodes
@@ -60,8 +64,10 @@ class SharedTree:
             tree = Tree(objective, deal.best, deal.gap, deal.room + sum(n.nbytes for n in hand))
             for node in reversed(hand):
                 tree.open.push(node)
-            end = objective.spent + _ROUND_WORK
+            end, deadline = objective.spent + _ROUND_WORK, time.perf_counter() + deal.seconds
             while tree.open and objective.spent < end and tree.n_nodes + 1 <= deal.most_nodes:
-                tree.step(lambda work: True)
+                tree.step(lambda work: time.perf_counter() < deadline)
+                if time.perf_counter() >= deadline:
+                    break
             left = [tree.open.pop() for _ in range(len(tree.open))]
         return self._comm.collect((left, tree.best, tree.floor, tree.n_nodes))

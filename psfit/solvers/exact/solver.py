@@ -109,7 +109,7 @@ class BranchAndBound(Proving):
                 while tree.open and not (tree.n_nodes and watch.must_stop(tree.n_nodes)):
                     left = watch.nodes_left(tree.n_nodes)
                     if ranks > 1 and min(len(tree.open), left) >= 2 * ranks:
-                        shared.round(tree, sums.coordinator, left)
+                        shared.round(tree, sums.coordinator, left, driver.seconds_left())
                     else:
                         tree.step(lambda work: not driver.expired())
                     if watch.is_due():

@@ -90,6 +90,8 @@ def report(
     problem, driver = sums.problem, sums.driver
     if fit.objective == np.inf and problem.sparsity.linear:
         return _without_model(sums, method, proven=bound == np.inf)
+    if abs(fit.objective) <= problem.resolution:
+        fit = replace(fit, objective=0.0)
     with driver.phase("refit"):
         driver.record(fit.objective)
     coef, intercept = problem.in_user_units(fit.point.columns, fit.point.theta)

@@ -27,7 +27,7 @@ from psfit.solvers.search.tableau import rescale
 @compiled
 def drop_cost(s: State, group: int) -> float:
     """Exact for a lone column. For a group it only says which are cheap; see `take_out`."""
-    cost = s.held[group]
+    cost = s.bound_costs[group]
     for j in range(s.starts[group], s.starts[group + 1]):
         if s.row_of[j] >= 0:
             for a in range(s.q):
@@ -166,7 +166,7 @@ def score(s: State, place: int) -> None:
     correction = s.corrections[group] if group >= 0 else 1.0
     if s.grouped:
         cost, count = take_out(s, group)
-        s.costs[place] = (cost + s.held[group]) * correction if group >= 0 else 0.0
+        s.costs[place] = (cost + s.bound_costs[group]) * correction if group >= 0 else 0.0
         _column_gains(s, s.without, s.without[s.q], -1, out)
         for other in range(s.n_groups):
             first, size = s.starts[other], s.starts[other + 1] - s.starts[other]

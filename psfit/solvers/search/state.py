@@ -174,7 +174,7 @@ class State(Record):
     #: measured that in this task; and what bounds add to the cost.
     corrections: Vector
     measured: Vector
-    held: Vector
+    bound_costs: Vector
     stride: int
     barred: Integers
     n_barred: int

@@ -278,7 +278,7 @@ def _take_gradient(s: State) -> None:
         ask(s, WHOLE_GRADIENT, s.per_evaluation + m * (s.per_column + s.q * s.per_entry))
         assign(flat(s.gradient), 1.0, request.gradient, s.q * m)
         s.gradient_key = key_of(s, CURRENT)
-    fill(s.held, 0.0, s.n_groups * s.bounded)
+    fill(s.bound_costs, 0.0, s.n_groups * s.bounded)
     for a in range(s.q):
         row, theta = s.tableau[a], tail(s.theta[CURRENT], a * m)
         assign(row, -1.0, s.gradient[a], m)
@@ -289,7 +289,7 @@ def _take_gradient(s: State) -> None:
         for i in range(s.q, s.q + s.size):
             j = s.column_at[i]
             if s.bounded:
-                s.held[s.group_of[j]] += abs((row[j] - s.ridge[j] * theta[j]) * theta[j])
+                s.bound_costs[s.group_of[j]] += abs((row[j] - s.ridge[j] * theta[j]) * theta[j])
             row[j] = theta[j]
     s.value = s.values[CURRENT]
 

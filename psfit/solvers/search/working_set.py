@@ -166,7 +166,7 @@ class WorkingSet:
             stale=STALE_IF_DEAR if m * size * state.per_entry > 2 * LONG_REQUEST else STALE,
             entering=np.empty(k, np.intp),
             factors_of_rows=np.empty((PANEL, q + size + PANEL)),
-            held=np.zeros(state.n_groups),
+            bound_costs=np.zeros(state.n_groups),
             gradient=np.empty((q, m)),
             cached=np.full(m, -1),
             capacity=capacity,

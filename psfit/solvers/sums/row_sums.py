@@ -76,7 +76,7 @@ class RowSums:
 
     def tolerance(self, objective: float) -> float:
         """The least gain from `objective` that is not a tie or rounding error."""
-        return TIE * abs(objective) + 1e-13 * abs(self.null.objective)
+        return TIE * abs(objective) + 1e-13 * abs(self.null.objective) + self.problem.resolution
 
     def better(self, one: float, other: float) -> bool:
         """Whether the objective `one` is really below `other`."""
