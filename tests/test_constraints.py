@@ -3,9 +3,17 @@
 import numpy as np
 import pytest
 from scipy.optimize import LinearConstraint, minimize
+from sklearn.exceptions import ConvergenceWarning
 
 import psfit
-from psfit import SparseClassifier, SparseCox, SparseRegressor, SparseRegressorCV
+from psfit import (
+    SparseClassifier,
+    SparseClassifierCV,
+    SparseCox,
+    SparseCoxCV,
+    SparseRegressor,
+    SparseRegressorCV,
+)
 from tests.quadratics import assert_feasible, keeps_limits, least, supports
 from tests.truth import assert_same_model, estimator, objective_on, problem
 
@@ -116,6 +124,52 @@ def test_a_choice_passes_over_infeasible_sizes(criterion):
     assert_feasible(model.coef_, model.k_, **limits)
     with pytest.raises(ValueError, match="nfeasible"):
         SparseRegressor(2, **limits).fit(X, noise)
+
+
+SUM_TO_ONE = LinearConstraint(np.ones(P), 1, 1)
+
+
+@pytest.mark.parametrize("solver", ["auto", "exact"])
+@pytest.mark.parametrize("loss", ["squared", "huber", "logistic", "poisson", "hinge", "cox"])
+def test_an_infeasible_size_has_no_score_under_any_loss(loss, solver):
+    X, y = data_of(loss)
+    settings = {"ks": 3, "l2s": 0.05, "cv": 2, "solver": solver, "constraints": SUM_TO_ONE}
+    if loss == "cox":
+        model, y = SparseCoxCV(**settings), np.column_stack([np.exp(-y), np.ones(len(y))])
+    else:
+        kind = SparseClassifierCV if y.dtype == bool else SparseRegressorCV
+        model = kind(loss=loss, **settings)
+    model.set_params(bounds=(-0.6, 0.6)).fit(X, y)
+    assert np.isnan(model.validation_.fold_scores[..., :2]).all()
+    assert (model.validation_.fold_scores[..., 2:] > 0).all()
+    assert model.coef_.sum() == pytest.approx(1)
+    assert not model.path_.coefs[:2].any()
+
+
+@pytest.mark.parametrize("criterion", ["cv", "bic"])
+def test_a_choice_among_infeasible_sizes_blames_the_constraints(criterion):
+    model = SparseRegressorCV(ks=2, criterion=criterion, constraints=SUM_TO_ONE, bounds=(0, 0.4))
+    with pytest.raises(ValueError, match=r"nfeasible.*meets"):
+        model.fit(*data_of("squared"))
+
+
+def test_the_only_feasible_size_wins_though_it_has_room_to_spare():
+    X, _ = data_of("squared")
+    model = SparseRegressorCV(ks=[0, 5], l2s=0, constraints=SUM_TO_ONE, bounds=(0, 1))
+    model.fit(X, 3 * X[:, 0] - X[:, 1:].sum(axis=1))
+    np.testing.assert_allclose(model.coef_, np.eye(P)[0], atol=1e-9)
+
+
+def test_infeasible_subsamples_are_left_out():
+    X, y = data_of("squared")
+    X[1:, 6] = 0  # constant without the first row, and then its coefficient is zero
+    model = SparseRegressor(2, constraints=LinearConstraint(np.eye(P)[6], 1, 1))
+    with pytest.warns(ConvergenceWarning, match="of 10 subsamples were left out"):
+        found = psfit.selection_frequencies(model, X, y, n_subsamples=10)
+    assert 0 < found.n_subsamples < 10
+    assert found.frequencies[6] == 1
+    with pytest.raises(ValueError, match=r"nfeasible.*meets"):
+        psfit.selection_frequencies(model.set_params(k=0), X, y, n_subsamples=3)
 
 
 def test_the_runners_up_keep_to_the_constraints():

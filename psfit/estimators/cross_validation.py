@@ -7,7 +7,7 @@ import numpy as np
 
 from psfit.estimators.dealing import dealt
 from psfit.estimators.identity import fingerprint
-from psfit.estimators.paths import problem_for
+from psfit.estimators.paths import fit_paths, problem_for
 from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.problem import Problem
@@ -41,11 +41,15 @@ def cross_validate(
             columns.append(used)
     if tried < len(splits):
         notes.append(f"{_cause(ready)} ended the choice after {tried} of {len(splits)} folds.")
+    needs = _NEEDS + ", with a model that meets the constraints" * bool(ready.spec.linear)
+    if not scores and ready.spec.linear:  # the folds may not be at fault
+        largest = PathPlan(plan.ks[-1:], plan.l2s[:1])
+        ready.require_feasible(fit_paths(ready, largest, problem_for(ready, largest))[0][0].result)
     with comm.agreed():
         if not scores:
-            raise ValueError(f"none of the {tried} folds can be scored: {_NEEDS}")
+            raise ValueError(f"none of the {tried} folds can be scored: {needs}")
     if len(scores) < tried:
-        notes.append(f"{tried - len(scores)} of {tried} folds were left out: {_NEEDS}.")
+        notes.append(f"{tried - len(scores)} of {tried} folds were left out: {needs}.")
     return np.array(scores), np.unique(np.concatenate(columns)), notes
 
 
@@ -68,7 +72,7 @@ def _fold(ready: Training, plan: PathPlan, train: Floats, test: Floats) -> tuple
 def _held_out_losses(
     ready: Training, problem: Problem, drafts: list[Models], train: Floats, test: Floats
 ) -> Floats:
-    """Each model's weighted mean loss on the test rows."""
+    """Each model's weighted mean loss on the test rows; infinite for an infeasible size."""
     comm, local, put = ready.comm, problem.local, problem.device.put
     trained, tested = ready.weights(train), ready.weights(test, balanced_on=train)
     trained_total, total = comm.sum(np.array([trained.sum(), tested.sum()]))
@@ -106,4 +110,5 @@ def _held_out_losses(
             parts = [loss(batch) for models in drafts for batch in models.batches(problem, rows)]
         return problem.device.get(xp.concatenate(parts))
 
-    return comm.sum_of(losses, sum(len(models.intercepts) for models in drafts))
+    feasible = np.concatenate([models.feasible for models in drafts])
+    return np.where(feasible, comm.sum_of(losses, len(feasible)), np.inf)

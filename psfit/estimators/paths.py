@@ -34,16 +34,7 @@ def fit_paths(ready: Training, plan: PathPlan, problem: Problem) -> list[list[Co
         # Then no run starts from another's fits, on any number of ranks.
         return [path for run, _ in dealt(ready, of_run, [()] * len(runs)) for path in run]
 
-    found = driver.stage(f"paths {plan.key}", comm, paths)
-    return [[_zero_if_infeasible(compact, problem) for compact in path] for path in found]
-
-
-def _zero_if_infeasible(compact: Compact, problem: Problem) -> Compact:
-    if compact.result.objective != np.inf:
-        return compact
-    q = problem.n_outputs
-    result = replace(compact.result, coef=np.zeros((0, q)), intercept=np.zeros(q))
-    return Compact(compact.rows[:0], len(problem.factor), result)
+    return driver.stage(f"paths {plan.key}", comm, paths)
 
 
 def problem_for(ready: Training, plan: PathPlan, counts: Floats | None = None) -> Problem:

@@ -119,13 +119,15 @@ def choose(
             plan = replace(plan, care=max(_CARE_FOR_CRITERIA / len(l2s), 1.0), penalties=penalties)
             paths = fit_paths(ready, plan, problem := problem_for(ready, plan))
         paths, columns = paths[::-1], used_columns([each for path in paths for each in path])
+        ready.require_feasible(min((path[-1].result for path in paths), key=lambda r: r.objective))
         validation = replace(validation, scores=_by_criterion(ready, problem, choice, l2s, paths))
         bounds = [each.result.lower_bound or 0.0 for each in paths[0]]
         if penalties and l2s == [0.0] and min(bounds) > 0:
             least = n * float(np.min(np.log(2 * np.array(bounds)) + penalties))
             validation = replace(validation, lower_bound=least)
     constant_but_forced = ready.n_forced - problem.sparsity.n_forced
-    beyond = validation.ks > max(rank_of(ready, problem, columns) + constant_but_forced, ks[0])
+    smallest = ks[int(np.isfinite(validation.scores).any(axis=0).argmax())]  # that is feasible
+    beyond = validation.ks > max(rank_of(ready, problem, columns) + constant_but_forced, smallest)
     validation.scores[:, beyond] = np.nan
     with comm.agreed():
         validation = (

@@ -10,6 +10,7 @@ from psfit.estimators.folds import subsamples
 from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.checks import require_integer, require_number
+from psfit.solvers.result import Compact, Result
 from psfit.solvers.summary import Summarised, Summary
 
 
@@ -23,7 +24,8 @@ class Stability(Summarised):
         Each column of X, and the share of the subsamples in which it was chosen.
     k : int
     n_subsamples : int
-        Those that were fitted. One that lacks a class, or any event, is left out.
+        Those that were fitted. One that lacks a class, any event, or a model that meets the
+        constraints is left out.
     """
 
     names: np.ndarray
@@ -54,26 +56,36 @@ def stability_of(
         if fraction >= 1:
             raise ValueError(f"fraction must be below 1, not {fraction!r}")
     comm.require_same({"n_subsamples": count, "fraction": fraction})
-    models, tried = list[Indices](), 0
+    models, infeasible, tried = list[Indices](), list[Result](), 0
 
-    def fit(own: Training, index: int, rows: Floats) -> Indices | None:
+    def fit(own: Training, index: int, rows: Floats) -> Compact | None:
         if not own.can_fit(rows):
             return None
         name = f"subsample {index} of {fraction!r}, k = {k}, l2 = {l2!r}"
-        result = own.driver.solved(name, solver, partial(own.problem, k, l2, rows), own.comm)
-        own.require_feasible(result)
-        return own.chosen(np.flatnonzero(result.coef.any(axis=1)))
+        problem = partial(own.problem, k, l2, rows)
+        return Compact.of(own.driver.solved(name, solver, problem, own.comm))
 
     items = zip(subsamples(ready, count, fraction))
-    for columns, cut in dealt(ready, fit, items, lambda: bool(models) and ready.driver.expired()):
+    for found, cut in dealt(
+        ready, fit, items, lambda: bool(models or infeasible) and ready.driver.expired()
+    ):
         if cut and models:
             continue
         tried += 1
-        if columns is not None:
-            models.append(np.unique(encoding.sources[columns]))
+        if found and found.result.objective == np.inf:
+            infeasible.append(found.result)
+        elif found:
+            models.append(np.unique(encoding.sources[ready.chosen(found.rows)]))
     notes = [f"The time limit ended the study after {tried} of {count} subsamples."] * (
         tried < count
     )
+    if infeasible:
+        if not models:
+            ready.require_feasible(infeasible[0])
+        notes.append(
+            f"{len(infeasible)} of {tried} subsamples were left out: no model was found on them "
+            "that meets the constraints."
+        )
     with comm.agreed():
         if not models:
             raise ValueError("no subsample has rows of every class, or an event; raise fraction")

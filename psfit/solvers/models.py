@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from psfit.kernels.arrays import Floats, Indices
+from psfit.kernels.arrays import Floats, Indices, Mask
 from psfit.problems.problem import Problem
 from psfit.solvers.result import Compact
 
@@ -19,7 +19,7 @@ class Models:
 
     #: The ascending features that any model uses.
     columns: Indices
-    #: Shapes (columns, models, outputs) and (models, outputs). An infeasible one has NaN.
+    #: Shapes (columns, models, outputs) and (models, outputs). See `feasible`.
     coef: Floats
     intercepts: Floats
 
@@ -36,6 +36,11 @@ class Models:
                 intercepts[index] = np.nan
         return cls(columns, coef, intercepts - problem.level)
 
+    @property
+    def feasible(self) -> Mask:
+        """False for a size without a model, which has NaN intercepts and must not be scored."""
+        return ~np.isnan(self.intercepts).any(axis=1)
+
     def predictors(self, problem: Problem) -> Iterator[Floats]:
         """Each model's eta on this rank's rows, for `LocalObjective.terms_at`."""
         for batch in self.batches(problem):
@@ -49,8 +54,10 @@ class Models:
         device, (count, q) = problem.device, self.intercepts.shape
         step = max(1, _PREDICTED_ENTRIES // (problem.n_samples * q))
         used = problem.features.select(self.columns, "working set" if step < count else None)
+        # A loss may turn NaN into any number, or refuse it.
+        finite = np.where(self.feasible[:, None], self.intercepts, 0.0)
         for first in range(0, count, step):
-            intercepts = self.intercepts[first : first + step].reshape(-1, 1)
+            intercepts = finite[first : first + step].reshape(-1, 1)
             if len(self.columns):
                 table = self.coef[:, first : first + step].reshape(len(self.columns), -1)
                 eta = used.times(device.put(np.ascontiguousarray(table)))
