@@ -127,6 +127,8 @@ def test_the_table_and_the_plot_show_what_is_shared(twins):
     assert best.summary().facts == {"in all": "a"}
     assert [row[-1] for row in best.summary().rows] == ["b", "c", "d"]
     assert repr(best) == repr(best.summary())
+    assert "The 3 best subsets with k = 2" in repr(best)
+    assert "The best subset with k = 2" in repr(best_subsets(SparseRegressor(2), *twins, n_best=1))
     assert best[1].score(*twins) > 0.99
     ax = psfit.plots.plot_best_subsets(best[:2], ax=Figure().subplots())
     assert [label.get_text() for label in ax.get_yticklabels()] == ["a (2)", "b (1)", "c (1)"]

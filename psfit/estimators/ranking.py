@@ -46,10 +46,8 @@ class Ranking:
             figures = f"{result.objective:.8g}", f"{excess:.2%}"
             rows.append([str(len(rows) + 1), *figures, str(result.status), others])
         loss, settings = self.models[0].loss, self.models[0].settings
-        title = (
-            f"The {len(rows)} best subsets with k = {settings['k']} "
-            f"({loss} loss, l2 = {settings['l2']:g})"
-        )
+        listed = "best subset" if len(rows) == 1 else f"{len(rows)} best subsets"
+        title = f"The {listed} with k = {settings['k']} ({loss} loss, l2 = {settings['l2']:g})"
         header = ["rank", "objective", "excess", "status", "other features"]
         return Summary(title, header, rows, {"in all": " ".join(shared) or "none"}, worded=(3, 4))
 

@@ -24,8 +24,8 @@ from psfit.problems.problem import MANY_LEVELS, Problem
 from psfit.problems.sparsity import Sparsity
 from psfit.problems.split import SplitDesign
 
-# A spread below this share of the mean is rounding error.
-_CONSTANT = 8 * np.finfo(np.float64).eps
+#: A spread below this share of the mean is rounding error.
+CONSTANT = 8 * np.finfo(np.float64).eps
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -96,7 +96,7 @@ def build_problem(
     centre, variance, gradient = _merge(design.centre, moments, share, slope, comm, centred)
     null_objective = comm.sum(np.array([objective]))[0]
     spread = np.sqrt(np.maximum(variance, 0))
-    usable = spread > np.maximum(_CONSTANT * np.abs(centre), 1e-150)
+    usable = spread > np.maximum(CONSTANT * np.abs(centre), 1e-150)
     factor = np.divide(1, spread, out=np.zeros_like(spread), where=usable)
     if comm.size > 1:
         # MPI does not promise the same rounding on every rank.
@@ -106,7 +106,7 @@ def build_problem(
     if q > 1:  # the other outputs take a second pass
         size = len(factor) * q
         gradient = comm.sum_of(lambda: device.get(local.design.transposed_times(slopes)), size)
-    if loss.quadratic and null_objective <= _CONSTANT**2 * (level @ level):
+    if loss.quadratic and null_objective <= CONSTANT**2 * (level @ level):
         null_objective, gradient = 0.0, np.zeros_like(gradient)
         local = replace(local, y=device.xp.zeros_like(local.y))
 

@@ -27,6 +27,7 @@ def paths_of(
     for l2 in plan.l2s:
         path: list[Compact] = []
         known = {}
+        # The shared tree bypasses `solve`, so a subclass that has its own fits each size apart.
         if isinstance(solver, BranchAndBound) and type(solver).solve is BranchAndBound.solve:
             known = all_sizes(solver, problem.with_l2(l2), comm, driver, plan)
         for k in plan.limits(problem.sparsity):

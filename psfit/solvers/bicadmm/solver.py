@@ -115,6 +115,7 @@ def may_copy_rows(solver: Any) -> bool:
 
 def run_of_paths(solver: Any, problem: Problem, comm: Communicator, driver: Driver) -> Run | None:
     """A run whose sizes share one search, if the solver is a `BiCADMM` that has swaps to make."""
+    # The shared search bypasses `solve`, so a subclass that has its own fits each size apart.
     own = isinstance(solver, BiCADMM) and type(solver).solve is BiCADMM.solve
     if not (own and solver.swaps and can_swap(problem)) or nothing_to_choose(problem):
         return None
