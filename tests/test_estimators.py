@@ -36,6 +36,7 @@ from tests.truth import estimator, problem
         SparseClassifierCV(ks=2, l2s=[0.01], cv=2, effort="low"),
     ]
 )
+@pytest.mark.filterwarnings("ignore:The rows look sorted")
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 

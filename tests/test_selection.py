@@ -79,6 +79,7 @@ def test_no_size_is_worse_than_a_smaller_one(loss, settings):
 
 
 @pytest.mark.parametrize("kind", ["squared", "outputs", "poisson", "softmax", "hinge", "efron"])
+@pytest.mark.filterwarnings("ignore:The best ridge")
 def test_scores_equal_separate_fits_of_each_fold(kind):
     data, folds = (
         case(kind, n=75, p=5, true=2, weighted=True),
@@ -143,6 +144,7 @@ def test_nothing_from_a_held_out_fold_reaches_its_fit(monkeypatch, tuned):
     ],
 )
 @pytest.mark.parametrize("per_node", [1, 2])
+@pytest.mark.filterwarnings("ignore:The best ridge")
 def test_folds_follow_the_global_order_of_rows(kind, cv, per_node):
     data = case(kind, n=70, p=5, true=2)
     data.by_row |= {"groups": np.arange(70) % 7} if isinstance(cv, GroupKFold) else {}

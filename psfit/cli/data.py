@@ -15,7 +15,7 @@ from psfit.io.table import Table, Text
 from psfit.problems.losses import LOSSES
 
 # The options that name a column with a job other than being a feature.
-_ROLES = ("sample_weight", "offset", "event", "strata", "clients")
+_ROLES = ("sample_weight", "offset", "event", "strata", "clients", "fold_groups")
 # With more classes than this, and one for every other row, a text target is an identifier.
 _FEW_CLASSES = 20
 
@@ -74,7 +74,8 @@ def read_data(
             raise ValueError(f"{target!r} has too many values to be classes: {some}, ...")
         if args.offset and (args.event or LOSSES[loss].classifies):
             raise ValueError(f"--offset does not apply to the {loss} loss")
-        given = {role: _role(share.aside, role, getattr(args, role)) for role in _ROLES}
+        given = {role: _role(share.aside, role, getattr(args, role, None)) for role in _ROLES}
+        given["groups"] = given.pop("fold_groups")
         if target in roles:
             raise ValueError(f"column {target!r} is the target, so no other option can use it")
         if not share.X.shape[1]:
@@ -100,7 +101,7 @@ def read_data(
 
 
 def _role_columns(args: Namespace) -> list[str]:
-    return [name for role in _ROLES if (name := getattr(args, role))]
+    return [name for role in _ROLES if (name := getattr(args, role, None))]
 
 
 def _role(table: Table, role: str, name: str | None) -> Any:
@@ -109,7 +110,7 @@ def _role(table: Table, role: str, name: str | None) -> Any:
     flag = f"--{role.replace('_', '-')}"
     column = events_in(table, name) if role == "event" else table.cells(name)
     if isinstance(column, Text):
-        if role not in ("strata", "clients"):
+        if role not in ("strata", "clients", "fold_groups"):
             raise ValueError(f"{flag}: column {name!r} is not numeric")
         return column.strings()
     if role == "sample_weight" and (column < 0).any():

@@ -13,7 +13,6 @@ from psfit.cli.profile import gathered, profile_summary
 from psfit.cli.report import as_json, choice_as_json
 from psfit.cli.terminal import note, show
 from psfit.comm.launch import mark_shared
-from psfit.estimators.folds import shuffled_folds
 from psfit.estimators.ranking import ranking_of
 from psfit.estimators.selection import FITS_IN_A_CHOICE, Choice, choose
 from psfit.estimators.sizes import largest_size
@@ -22,6 +21,8 @@ from psfit.estimators.training import Training
 from psfit.io.model_file import Model, write_model
 from psfit.io.model_summary import model_summary
 from psfit.problems.checks import require_integer
+
+_FOR_FOLDS = ("folds", "repeats", "fold_groups", "scoring", "one_standard_error")
 
 
 def run(args: Namespace) -> int:
@@ -74,24 +75,30 @@ def _choice(args: Namespace) -> Choice | None:
         require_integer("--stability", args.stability, least=1)
     if args.n_best is not None:
         require_integer("--n-best", args.n_best, least=1)
-    options = args.max_k, args.criterion, args.folds, args.one_standard_error or None
+    options = {name: getattr(args, name) for name in ("max_k", "criterion", *_FOR_FOLDS)}
+    given = [name for name, value in options.items() if value is not None and value is not False]
     if args.k is not None:
-        if any(option is not None for option in options):
-            raise ValueError(
-                "--max-k, --criterion, --folds and --one-standard-error are for when -k is left out"
-            )
+        if given:
+            raise ValueError(f"--{given[0].replace('_', '-')} is for when -k is left out")
         return None
+    by_folds = args.criterion in (None, "cv")
+    if not by_folds and (idle := [name for name in given if name in _FOR_FOLDS]):
+        raise ValueError(f"--{idle[0].replace('_', '-')} needs --criterion cv")
     if args.max_k is not None:
         require_integer("--max-k", args.max_k)
     if args.folds is not None:
         require_integer("--folds", args.folds, least=2)
-        if args.criterion not in (None, "cv"):
-            raise ValueError("--folds needs --criterion cv")
+    if args.repeats is not None:
+        require_integer("--repeats", args.repeats, least=1)
     return Choice(
         ks=args.max_k,
         l2s=args.l2,
         criterion=args.criterion or "cv",
         one_standard_error=args.one_standard_error,
+        cv=args.folds or 5,
+        shuffle=by_folds,  # a file's rows are often sorted
+        n_repeats=args.repeats or 1,
+        scoring=args.scoring,
     )
 
 
@@ -102,8 +109,6 @@ def _fit(args: Namespace, ready: Training, choice: Choice | None) -> tuple[Model
         model = ready.fit()
         studies = {"convergence": replace(model.result, history=list(model.result.history))}
     else:
-        if choice.name == "cv":
-            choice = replace(choice, cv=shuffled_folds(ready, args.folds or 5, args.random_state))
         validation, sizes, notes = choose(ready, choice)
         model = sizes.model(sizes.ks.index(validation.k))
         model.result.warnings = [*model.result.warnings, *notes]
@@ -131,6 +136,7 @@ def _print(
         way = found.criterion.upper()
         if found.fold_scores is not None:
             way = f"{len(found.fold_scores)}-fold cross-validation"
+            way += f" of {found.scoring}" if found.scoring else ""
         summary.facts["chosen"] = f"k = {found.k} of {found.ks[0]} to {found.ks[-1]}, by {way}"
     others = [studies[name].summary() for name in ("best_subsets", "stability") if name in studies]
     show(summary, *others, *([profile_summary(profile, model.result)] if profile else []))

@@ -48,6 +48,13 @@ def _fit_options(parser: argparse.ArgumentParser) -> None:
     choice.add_argument("--max-k", type=int, metavar="K", help="try every size up to this")
     choice.add_argument("--criterion", choices=["cv", "aic", "bic", "ebic"], help="default: cv")
     choice.add_argument("--folds", type=int, metavar="N", help="shuffled folds for cv (default: 5)")
+    choice.add_argument("--repeats", type=int, metavar="N", help="draw the folds N times")
+    choice.add_argument(
+        "--fold-groups", metavar="COLUMN", help="rows with one value of it stay in one fold"
+    )
+    choice.add_argument(
+        "--scoring", metavar="NAME", help="a scikit-learn scorer for the folds, such as roc_auc"
+    )
     choice.add_argument(
         "--one-standard-error",
         action="store_true",

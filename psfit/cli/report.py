@@ -35,6 +35,7 @@ def choice_as_json(studies: dict[str, Any]) -> dict[str, Any]:
         scores[np.isnan(validation.scores)] = None
         found["validation"] = {
             "criterion": validation.criterion,
+            "scoring": validation.scoring,
             "ks": validation.ks.tolist(),
             "l2s": validation.l2s.tolist(),
             "scores": scores.tolist(),

@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin, clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
@@ -15,7 +15,7 @@ from psfit.comm.grid import GridCommunicator, connect_any
 from psfit.estimators.arguments import agreed_data, checked_classes, data_of, numbers_of
 from psfit.estimators.checkpoints import checkpoint_of
 from psfit.estimators.gpu_input import on_host
-from psfit.estimators.prediction import scores_of, scores_on_grid
+from psfit.estimators.prediction import chosen_columns, scores_of, scores_on_grid
 from psfit.estimators.preparing import training
 from psfit.estimators.settings import Settings
 from psfit.estimators.targets import Data
@@ -35,7 +35,7 @@ def keep(estimator: BaseEstimator, arguments: dict[str, Any]) -> None:
     estimator.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
 
 
-class SparseLinearModel(BaseEstimator):
+class SparseLinearModel(TransformerMixin, BaseEstimator):
     """A linear model with at most k features. `SparseRegressor` documents the arguments."""
 
     checkpoint: Any
@@ -50,6 +50,8 @@ class SparseLinearModel(BaseEstimator):
     missing = "error"
     #: The labels of the fit's frame, if they were not names.
     _labels: Any = None
+    #: Not a setting. `SelectFromModel` reads it as the sign that unchosen coefficients are zero.
+    penalty = "l1"
 
     def summary(self) -> Summary:
         """The chosen features and how the fit went, to print or to show in a notebook."""
@@ -60,6 +62,16 @@ class SparseLinearModel(BaseEstimator):
         """The chosen columns of X, as a boolean mask or as positions."""
         check_is_fitted(self)
         return np.flatnonzero(self.support_) if indices else self.support_.copy()
+
+    def transform(self, X: Any) -> Any:
+        """The chosen columns of X, as they are. Named columns come as a pandas frame."""
+        check_is_fitted(self)
+        return chosen_columns(self, self._model, X)
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The names of the columns that `transform` gives."""
+        every = OneToOneFeatureMixin.get_feature_names_out(self, input_features)
+        return every[self.support_]
 
     @property
     def coef_names_(self) -> np.ndarray:
@@ -173,8 +185,8 @@ class SparseLinearModel(BaseEstimator):
                 for name, value in arguments.items()
             }
         )
-        if hasattr(self, "_metadata_request"):
-            twin._metadata_request = clone(self._metadata_request, safe=False)
+        for name in vars(self).keys() & {"_metadata_request", "_sklearn_output_config"}:
+            setattr(twin, name, clone(getattr(self, name), safe=False))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,7 @@ _NEEDS = "each needs a weight above zero in its test rows, and every class or an
 
 
 def cross_validate(
-    ready: Training, plan: PathPlan, splits: list[tuple[Floats, Floats]]
+    ready: Training, plan: PathPlan, splits: list[tuple[Floats, Floats]], scoring: Any = None
 ) -> tuple[Floats, Indices, list[str]]:
     """Scores as (folds, the plan's l2s, ks), the columns that any fold used, and any warnings."""
     comm, plan = ready.comm, replace(plan, share=plan.share / len(splits), draft=True)
@@ -28,7 +29,10 @@ def cross_validate(
 
     def fold(own: Training, _: int, train: Floats, test: Floats) -> tuple[Floats, Indices]:
         name = own.driver.checkpoint and f"fold {fingerprint(own, train, test)} {plan.key}"
-        return own.driver.stage(name or "", own.comm, partial(_fold, own, plan, train, test))
+        compute = partial(_fold, own, plan, train, test, scoring)
+        if callable(scoring):  # a checkpoint cannot tell one function from another
+            return compute()
+        return own.driver.stage(f"{name} {scoring}" if scoring else name or "", own.comm, compute)
 
     for (losses, used), cut in dealt(
         ready, fold, splits, lambda: bool(scores) and ready.driver.expired()
@@ -57,7 +61,9 @@ def _cause(ready: Training) -> str:
     return "Ctrl-C" if ready.comm.broadcast(ready.driver.interrupted) else "The time limit"
 
 
-def _fold(ready: Training, plan: PathPlan, train: Floats, test: Floats) -> tuple[Floats, Indices]:
+def _fold(
+    ready: Training, plan: PathPlan, train: Floats, test: Floats, scoring: Any
+) -> tuple[Floats, Indices]:
     """The held-out losses, and the columns used; neither if the fold cannot be fitted or scored."""
     if not (ready.can_fit(train) and ready.comm.sum(np.array([ready.target.weights @ test]))[0]):
         return np.zeros(0), np.zeros(0, np.intp)
@@ -66,6 +72,10 @@ def _fold(ready: Training, plan: PathPlan, train: Floats, test: Floats) -> tuple
     drafts = drafts_of(solver, problem, ready.comm, ready.driver, plan)
     used = np.unique(np.concatenate([models.columns for models in drafts]))
     with ready.driver.phase("validation"):
+        if scoring is not None:
+            from psfit.estimators.scoring import held_out_scores
+
+            return held_out_scores(ready, scoring, problem, drafts, test), used
         return _held_out_losses(ready, problem, drafts, train, test), used
 
 

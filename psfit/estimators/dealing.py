@@ -84,6 +84,7 @@ def _with_all_rows(ready: Training) -> Training | None:
     }
     loss = target.loss.of_all_rows(comm) if isinstance(target.loss, Cox) else target.loss
     whole.comm, whole.target = Communicator(), replace(target, loss=loss, **joined)
+    whole.given_y = np.concatenate([y for y in comm.collect(ready.given_y) if len(y)])
     whole.spec = replace(ready.spec, loss=loss)
     whole.X = _stacked([block for block in blocks if block.shape[0]] or [X])
     return whole

@@ -11,12 +11,18 @@ from psfit.comm.star import gather, scatter
 from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats
 
+# Rows look sorted if their folds explain this share of y's variance, with a p-value below this.
+_SORTED_SHARE, _SORTED_CHANCE = 0.1, 1e-5
 
-def folds(ready: Training, cv: Any, groups: Any) -> list[tuple[Floats, Floats]]:
+
+def folds(
+    ready: Training, cv: Any, groups: Any, n_shuffles: int = 0
+) -> list[tuple[Floats, Floats]]:
     """For each fold, how often each of this rank's rows is trained and tested on. Collective.
 
     A number of folds needs only counts of rows. Otherwise rank 0 runs the splitter, on the targets
-    and groups of all rows, and sends each rank its own part.
+    and groups of all rows, and sends each rank its own part. With `n_shuffles`, a number of folds
+    is drawn at random that many times.
     """
     comm, target, (rows, n) = ready.comm, ready.target, ready.own_rows()
     with comm.agreed():
@@ -28,7 +34,12 @@ def folds(ready: Training, cv: Any, groups: Any) -> list[tuple[Floats, Floats]]:
     comm.require_same(
         {"cv": cv if counted else type(cv).__name__, "the use of groups": groups is not None}
     )
-    if counted and groups is None and (own := _dealt(ready, 5 if cv is None else int(cv))):
+    if (
+        counted
+        and groups is None
+        and not n_shuffles
+        and (own := _dealt(ready, 5 if cv is None else int(cv)))
+    ):
         return own
     y = target.y.T if target.codes is None else target.codes
     sent = gather(comm, (rows, y if _has_kinds(ready) or not counted else None, groups))
@@ -40,7 +51,13 @@ def folds(ready: Training, cv: Any, groups: Any) -> list[tuple[Floats, Floats]]:
             ys, labels = zip(*(shards[bounds] for bounds in sorted(shards)), strict=True)
             y = np.zeros(n) if ys[0] is None else np.concatenate(ys)
             groups = None if groups is None else np.concatenate(labels)
-            splits = _split(cv, y, groups, stratified=_has_kinds(ready))
+            first = ready.driver.control.seed
+            seeds: Any = [(first + turn) % 2**32 for turn in range(n_shuffles)] or [None]
+            splits = [
+                split
+                for seed in seeds
+                for split in _split(cv, y, groups, seed, stratified=_has_kinds(ready))
+            ]
             shares = [[(train[own], test[own]) for train, test in splits] for own, _, _ in sent]
     return scatter(comm, shares)
 
@@ -69,14 +86,27 @@ def _dealt(ready: Training, count: int) -> list[tuple[Floats, Floats]]:
     return [(1 - test, test) for test in tested]
 
 
-def _split(cv: Any, y: np.ndarray, groups: Any, *, stratified: bool) -> list[np.ndarray]:
+def _split(
+    cv: Any, y: np.ndarray, groups: Any, seed: int | None, *, stratified: bool
+) -> list[np.ndarray]:
     """Each fold's counts, of shape (2, n)."""
-    from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, check_cv
+    from sklearn.model_selection import (
+        GroupKFold,
+        KFold,
+        StratifiedGroupKFold,
+        StratifiedKFold,
+        check_cv,
+    )
 
     n, splits = len(y), []
     try:
-        if groups is not None and isinstance(cv, Integral | None):
-            cv = (StratifiedGroupKFold if stratified else GroupKFold)(cv or 5)
+        if isinstance(cv, Integral | None):
+            kinds = (
+                (KFold, StratifiedKFold) if groups is None else (GroupKFold, StratifiedGroupKFold)
+            )
+            cv = kinds[stratified](
+                5 if cv is None else cv, shuffle=seed is not None, random_state=seed
+            )
         for split in check_cv(cv, y, classifier=stratified).split(np.zeros((n, 1)), y, groups):
             counts = np.array([np.bincount(np.arange(n)[part], minlength=n) for part in split])
             splits.append(counts.astype(np.min_scalar_type(counts.max())))
@@ -87,12 +117,28 @@ def _split(cv: Any, y: np.ndarray, groups: Any, *, stratified: bool) -> list[np.
     return splits
 
 
-def shuffled_folds(ready: Training, count: int, seed: int) -> Any:
-    """A splitter for rows that may be sorted, as a file's often are."""
-    from sklearn.model_selection import KFold, StratifiedKFold
+def looks_sorted(ready: Training, splits: list[tuple[Floats, Floats]]) -> bool:
+    """Whether y, or the times, differ between folds by far more than chance allows. Collective."""
+    from scipy.special import fdtrc
 
-    kind = StratifiedKFold if _has_kinds(ready) else KFold
-    return kind(count, shuffle=True, random_state=seed)
+    target = ready.target
+    if target.codes is not None:  # its folds are stratified
+        return False
+    y, used = (
+        np.atleast_2d(target.y if target.times is None else target.times)[0],
+        target.weights > 0,
+    )
+    n, total = ready.comm.sum(np.array([used.sum(), y @ used]))
+    y, count = (y - total / n) * used, len(splits)
+    by_fold = [(y @ test, np.count_nonzero(test * used)) for _, test in splits]
+    squares, *others = ready.comm.sum(np.append(y @ y, by_fold))
+    sums, sizes = np.reshape(others, (count, 2)).T
+    if not (squares > 0 and n > count):
+        return False
+    # The F test of an analysis of variance.
+    share = min((sums**2 / np.maximum(sizes, 1)).sum() / squares, 1 - 1e-12)
+    chance = fdtrc(count - 1, n - count, share / (1 - share) * (n - count) / (count - 1))
+    return bool(ready.comm.broadcast(share > _SORTED_SHARE and chance < _SORTED_CHANCE))
 
 
 def _has_kinds(ready: Training) -> bool:

@@ -1,5 +1,6 @@
-"""A fitted model's scores for new rows, of which it reads only the columns that it uses."""
+"""A fitted model's scores and columns for new rows. It reads only the columns that it uses."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,26 @@ def scores_of(
     table.require_complete("X", _REMEDY)
     scores[complete] = _product(table.numbers, coef[used], np.arange(len(used)))
     return scores, messages
+
+
+def chosen_columns(estimator: BaseEstimator, model: Model, X: Any) -> Any:
+    """The columns of X that the model has chosen, as they are."""
+    encoding, sources = model.encoding, np.flatnonzero(estimator.support_)
+    if isinstance(X, OnDisk):
+        raise ValueError("transform needs X in memory, but psfit.read has left it on disk")
+    if (frame := None if is_on_gpu(X) else frame_of(X)) is not None:
+        own = Names(map(encoding.input_name, sources.tolist()))
+        frame, messages = _columns_used(estimator, encoding, frame, model.chosen, own)
+        for message in messages:
+            warnings.warn(message, UserWarning, stacklevel=4)
+        return frame.to_numpy() if encoding.names is None else frame
+    if encoding.levels:
+        raise ValueError("X must be a data frame, since the model was fitted on text columns")
+    X = features_of(estimator, X)[0]
+    validate_data(estimator, X, reset=False, skip_check_array=True)
+    if estimator.missing == "error" and not is_on_gpu(X):
+        assert_all_finite(X, input_name="X", estimator_name=type(estimator).__name__)
+    return X[:, sources]
 
 
 def scores_on_grid(

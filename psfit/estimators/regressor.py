@@ -24,6 +24,8 @@ from psfit.estimators.targets import (
 from psfit.estimators.training import Resources
 from psfit.kernels.arrays import Floats
 
+_OFFSET = {"offset": True}
+
 
 class Regression(RegressorMixin, SparseLinearModel):
     """What the regressors share."""
@@ -31,6 +33,8 @@ class Regression(RegressorMixin, SparseLinearModel):
     loss: Any
     # An estimator that an earlier release pickled does not have it.
     shared_support = True
+    # Under metadata routing, an offset is never to be left out.
+    __metadata_request__fit = __metadata_request__predict = __metadata_request__score = _OFFSET
 
     def fit_gram(
         self,
@@ -101,7 +105,10 @@ class Regression(RegressorMixin, SparseLinearModel):
             offset = one_per_row("offset", np.where(gaps, 0, offset), len(eta))
             eta = (eta.T + np.where(gaps, np.nan, offset)).T
         elif self._model.offset:
-            raise ValueError("the model was fitted with an offset, so pass one; offset=0 is none")
+            raise ValueError(
+                "the model was fitted with an offset, so pass one; offset=0 is none. GridSearchCV "
+                "passes it to `score` only after sklearn.set_config(enable_metadata_routing=True)"
+            )
         return self._model.mean(eta)
 
     def _inputs(

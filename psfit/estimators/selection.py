@@ -1,21 +1,22 @@
 """Choosing k and the ridge, by cross-validation or by a criterion."""
 
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from psfit.estimators.criteria import CRITERIA, Candidate, candidates, sample_size
 from psfit.estimators.cross_validation import cross_validate
-from psfit.estimators.folds import folds
+from psfit.estimators.folds import folds, looks_sorted
 from psfit.estimators.paths import fit_paths, problem_for, rank_of, sizes_of, used_columns
 from psfit.estimators.sizes import Sizes, require_sizes, sizes_for
 from psfit.estimators.training import Training
 from psfit.kernels.arrays import TIE, Floats, Indices
-from psfit.problems.checks import require_choice, require_flag, require_number
+from psfit.problems.checks import require_choice, require_flag, require_integer, require_number
 from psfit.problems.problem import Problem
 from psfit.solvers.plan import PathPlan
-from psfit.solvers.result import Compact
+from psfit.solvers.result import Compact, Status
 
 #: How many single fits a choice costs at least.
 FITS_IN_A_CHOICE = 10
@@ -39,6 +40,9 @@ class Choice:
     cv: Any = 5
     criterion: Any = "cv"
     one_standard_error: bool = False
+    scoring: Any = None
+    shuffle: bool = False
+    n_repeats: int = 1
 
     def __post_init__(self) -> None:
         require_sizes(self.ks)
@@ -49,8 +53,28 @@ class Choice:
         if not callable(self.criterion):
             require_choice("criterion", self.criterion, ("cv", *CRITERIA))
         require_flag("one_standard_error", self.one_standard_error)
-        if self.one_standard_error and self.criterion != "cv":
-            raise ValueError("one_standard_error needs criterion='cv'")
+        require_flag("shuffle", self.shuffle)
+        require_integer("n_repeats", self.n_repeats, least=1)
+        for_folds = {"one_standard_error": self.one_standard_error, "scoring": self.scoring}
+        for_folds |= {"shuffle": self.shuffle, "n_repeats": self.n_repeats > 1}
+        if self.criterion != "cv" and (given := [name for name in for_folds if for_folds[name]]):
+            raise ValueError(f"{given[0]} needs criterion='cv'")
+        if self.n_shuffles and not isinstance(self.cv, Integral | None):
+            raise ValueError("shuffle and n_repeats go with a number of folds, not with a splitter")
+        if self.scoring is not None:
+            from psfit.estimators.scoring import scorer_of
+
+            scorer_of(self.scoring)
+
+    @property
+    def n_shuffles(self) -> int:
+        """How many times folds are drawn at random."""
+        return self.n_repeats if self.shuffle or self.n_repeats > 1 else 0
+
+    @property
+    def scorer_name(self) -> str | None:
+        """None for the held-out loss."""
+        return "score" if callable(self.scoring) else self.scoring
 
     def ridges(self) -> list[Any] | None:
         """`l2s` as a list."""
@@ -82,12 +106,17 @@ class Validation:
     l2: float = 0.0
     #: No subset of these sizes has a lower score. Only for least squares by AIC, BIC or EBIC.
     lower_bound: float | None = None
+    #: The scorer's name, if the scores are minus its values and not the held-out loss.
+    scoring: str | None = None
 
 
-def choose(
-    ready: Training, choice: Choice, groups: Any = None
-) -> tuple[Validation, Sizes, list[str]]:
+def choose(ready: Training, choice: Choice) -> tuple[Validation, Sizes, list[str]]:
     """The scores, the path on all rows under the winning ridge, and any warnings. Collective."""
+    with ready.driver.catching_ctrl_c():
+        return _chosen(ready, choice, ready.fold_groups)
+
+
+def _chosen(ready: Training, choice: Choice, groups: Any) -> tuple[Validation, Sizes, list[str]]:
     comm, quick = ready.comm, ready.spec.loss.quadratic and ready.spec.bounds is None
     asked = sizes_for(ready, choice.ks, thinned=not quick, in_sample=choice.name != "cv")
     ks = sorted({min(k, ready.n_groups) for k in asked})
@@ -98,17 +127,29 @@ def choose(
             "l2s": l2s,
             "criterion": choice.name,
             "one_standard_error": choice.one_standard_error,
+            "scoring": choice.scorer_name,
+            "shuffle and n_repeats": choice.n_shuffles,
         }
     )
     # Strong ridges come first, since they are the easiest to fit.
     plan, notes = PathPlan(ks, l2s[::-1], share=1 / len(l2s)), list[str]()
-    validation = Validation(choice.name, np.array(ks), np.array(l2s), np.zeros(0))
+    validation = Validation(
+        choice.name, np.array(ks), np.array(l2s), np.zeros(0), scoring=choice.scorer_name
+    )
     if choice.name == "cv":
         with ready.driver.leaving(_TIME_TO_FINISH):
-            by_fold, columns, notes = cross_validate(ready, plan, folds(ready, choice.cv, groups))
+            splits = folds(ready, choice.cv, groups, choice.n_shuffles)
+            by_fold, columns, notes = cross_validate(ready, plan, splits, choice.scoring)
+        in_order = isinstance(choice.cv, Integral | None) and groups is None
+        if in_order and not choice.n_shuffles and looks_sorted(ready, splits):
+            notes.append(
+                "The rows look sorted, so that the folds differ from each other and may mislead. "
+                "Set shuffle=True. If the rows are a time series, pass a TimeSeriesSplit as cv."
+            )
         by_fold = by_fold[:, ::-1]
         with np.errstate(invalid="ignore"):
-            errors = by_fold.std(axis=0) / np.sqrt(max(len(by_fold) - 1, 1))
+            # Repeats use the same rows again, so they do not shrink the error.
+            errors = by_fold.std(axis=0) / np.sqrt(max(len(by_fold) / choice.n_repeats - 1, 1))
         validation = replace(
             validation, scores=by_fold.mean(axis=0), errors=errors, fold_scores=by_fold
         )
@@ -136,21 +177,55 @@ def choose(
     validation = comm.broadcast(validation)
 
     if choice.name == "cv":
-        path = fit_paths(ready, PathPlan(ks, [validation.l2], care=_CARE_AFTER_FOLDS), problem)[0]
+        last = PathPlan(ks, [validation.l2], care=_CARE_AFTER_FOLDS)
+        path = _final_path(ready, last, problem, validation.k)
     else:
         path = paths[l2s.index(validation.l2)]
     exact = _ROUNDING * problem.null_objective
     first = next(
-        (k for k, each in zip(ks, path, strict=True) if each.result.objective <= exact), None
+        (ks[i] for i, each in enumerate(path) if each.result.objective <= exact), None
     )
     if choice.name != "cv" and first is not None and first < validation.k:
         notes.append(
             f"k = {first} already fits almost exactly, so the larger k = {validation.k} may only "
             "fit the rounding of the data. If so, set k yourself."
         )
+    notes += _at_an_edge(validation)
     if choice.ks is None and validation.k == ks[-1] < ready.n_groups:
         notes.append(f"The best k is {validation.k}, the largest tried; a larger may be better.")
-    return validation, sizes_of(ready, problem, ks, validation.l2, path), notes
+    return validation, sizes_of(ready, problem, ks[: len(path)], validation.l2, path), notes
+
+
+def _final_path(ready: Training, plan: PathPlan, problem: Problem, k: int) -> list[Compact]:
+    """On all rows. After Ctrl-C it ends at the chosen k, and its search is short."""
+    driver = ready.driver
+    if not ready.comm.broadcast(driver.interrupted):
+        return fit_paths(ready, plan, problem)[0]
+    plan = replace(plan, ks=[each for each in plan.ks if each <= k], share=_CARE_AFTER_FOLDS)
+    driver.interrupted = driver.timed_out = False
+    path = fit_paths(ready, plan, problem_for(ready, plan))[0]
+    driver.interrupted = True
+    for each in path:
+        if each.result.status == Status.TIME_LIMIT:
+            each.result.status = Status.INTERRUPTED
+    return path
+
+
+def _at_an_edge(found: Validation) -> list[str]:
+    """A warning if the ridge is an end of its grid, and clearly better than its neighbour."""
+    row, last = found.l2s.tolist().index(found.l2), len(found.l2s) - 1
+    if not (last and found.l2 and found.k and row in (0, last)):
+        return []
+    own, other = found.scores[row], found.scores[1 if row == 0 else -2]
+    if np.isnan(other).all():
+        return []
+    margin = 2.0 if found.criterion in CRITERIA else 0.0
+    if found.errors is not None:
+        margin = found.errors[row, np.nanargmin(own)]
+    if not np.nanmin(other) - np.nanmin(own) > margin:
+        return []
+    end, beyond = ("smallest", "smaller") if row == 0 else ("largest", "larger")
+    return [f"The best ridge is {found.l2:g}, the {end} tried; a {beyond} may be better."]
 
 
 def _default_ridges(ready: Training) -> tuple[float, ...]:

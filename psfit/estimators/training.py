@@ -65,6 +65,8 @@ class Training:
         self.early = early
         # Without its X, which encoding may have copied.
         self.settings, self.comm, self._data = settings, resources.comm, replace(data, X=None)
+        #: This rank's y with the user's labels, and any labels for a splitter of folds.
+        self.given_y, self.fold_groups = data.y, data.groups
         comm, self.meter = self.comm, resources.meter
         with comm.agreed():
             require_choice("device", resources.device, DEVICES)

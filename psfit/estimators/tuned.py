@@ -22,6 +22,10 @@ class Tuned(SparseLinearModel):
     """Fits paths and keeps the best model. `SparseRegressorCV` documents the arguments."""
 
     ks: Any
+    # An estimator that an earlier release pickled has none of these.
+    scoring: Any = None
+    shuffle = False
+    n_repeats = 1
 
     def _choice(self) -> Choice:
         return Choice(**{field.name: getattr(self, field.name) for field in fields(Choice)})
@@ -34,7 +38,7 @@ class Tuned(SparseLinearModel):
         choice = replace(choice, cv=folds_of_kept(choice.cv, data.kept, resources.comm))
         with training(data, settings, resources, n_fits=FITS_IN_A_CHOICE) as ready:
             ready.warn(stacklevel=4)
-            self.validation_, sizes, notes = choose(ready, choice, data.groups)
+            self.validation_, sizes, notes = choose(ready, choice)
             ready.require_feasible(sizes.results[sizes.ks.index(self.validation_.k)].result)
         self.k_, self.l2_, self.path_ = self.validation_.k, self.validation_.l2, Path(sizes, self)
         self.best_estimator_ = self.path_.estimator(self.k_)
@@ -61,6 +65,12 @@ class SparseRegressorCV(Tuned, Regression):
         `n_samples`, `l2`, `loss`, `deviance` and `df`, and returns a score; the lowest wins.
     one_standard_error : bool, default False
         Take the smallest k whose held-out loss is within one standard error of the best.
+    scoring : str or scikit-learn scorer, optional
+        It scores the folds in place of the held-out loss. `validation_` holds minus its values.
+    shuffle : bool, default False
+        Draw a number of folds at random, by `random_state`.
+    n_repeats : int, default 1
+        Draw the folds at random this many times.
 
     Attributes
     ----------
@@ -82,6 +92,9 @@ class SparseRegressorCV(Tuned, Regression):
         cv: Any = 5,
         criterion: Any = "cv",
         one_standard_error: bool = False,
+        scoring: Any = None,
+        shuffle: bool = False,
+        n_repeats: int = 1,
         loss: Any = "squared",
         fit_intercept: bool = True,
         standardize: bool = True,
@@ -145,6 +158,9 @@ class SparseClassifierCV(Tuned, Classification):
         cv: Any = 5,
         criterion: Any = "cv",
         one_standard_error: bool = False,
+        scoring: Any = None,
+        shuffle: bool = False,
+        n_repeats: int = 1,
         loss: Any = "logistic",
         class_weight: Any = None,
         fit_intercept: bool = True,
@@ -189,6 +205,9 @@ class SparseCoxCV(Tuned, Survival):
         cv: Any = 5,
         criterion: Any = "cv",
         one_standard_error: bool = False,
+        scoring: Any = None,
+        shuffle: bool = False,
+        n_repeats: int = 1,
         ties: str = "breslow",
         standardize: bool = True,
         feature_groups: Any = None,

@@ -81,6 +81,16 @@ class Driver:
     @contextmanager
     def interruptible(self, time_limit: float | None) -> Iterator[None]:
         """Give the block a time limit of its own, and let the first Ctrl-C act like that limit."""
+        self._deadline, before = self.elapsed() + (time_limit or np.inf), self.timed_out
+        try:
+            with self.catching_ctrl_c():
+                yield
+        finally:
+            self._deadline, self.timed_out = np.inf, before
+
+    @contextmanager
+    def catching_ctrl_c(self) -> Iterator[None]:
+        """In the block, the first Ctrl-C acts like the time limit."""
 
         def interrupt(*_: Any) -> None:
             self.interrupted = True
@@ -90,11 +100,9 @@ class Driver:
         listens = on_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
         if listens and not self.interrupted:
             signal.signal(signal.SIGINT, interrupt)
-        self._deadline, before = self.elapsed() + (time_limit or np.inf), self.timed_out
         try:
             yield
         finally:
-            self._deadline, self.timed_out = np.inf, before
             if listens:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -39,7 +39,7 @@ class Models:
     @property
     def feasible(self) -> Mask:
         """False for a size without a model, which has NaN intercepts and must not be scored."""
-        return ~np.isnan(self.intercepts).any(axis=1)
+        return ~np.isnan(self.intercepts.sum(axis=1))
 
     def predictors(self, problem: Problem) -> Iterator[Floats]:
         """Each model's eta on this rank's rows, for `LocalObjective.terms_at`."""

@@ -1,0 +1,64 @@
+"""Scoring a fold's models with a scikit-learn scorer."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import get_scorer, get_scorer_names
+
+from psfit.estimators.persistence import plain_kind
+from psfit.estimators.training import Training
+from psfit.kernels.arrays import Floats
+from psfit.problems.problem import Problem
+from psfit.solvers.models import Models
+
+
+def scorer_of(scoring: Any) -> Any:
+    """A function of (estimator, X, y), whose greater values are the better."""
+    if not (callable(scoring) or (isinstance(scoring, str) and scoring in get_scorer_names())):
+        raise ValueError(
+            "scoring must be a scorer, or one of sklearn.metrics.get_scorer_names(), "
+            f"not {scoring!r:.100}"
+        )
+    return get_scorer(scoring)
+
+
+def held_out_scores(
+    ready: Training, scoring: Any, problem: Problem, drafts: list[Models], test: Floats
+) -> Floats:
+    """Minus each model's score on the test rows of all ranks. Collective.
+
+    Only linear predictors travel. The scorer gets them as its X, with an estimator that takes them.
+    """
+    comm, target, device = ready.comm, ready.target, problem.device
+    rows = np.flatnonzero(target.weights).repeat(test[target.weights > 0].astype(np.intp))
+    known = problem.level[:, None] + (0 if target.offset is None else target.offset[rows])
+
+    def of_all_ranks(own: np.ndarray, axis: int = 0) -> np.ndarray:
+        parts = comm.by_shard(own)[0]
+        return np.concatenate([part for part in parts if part.size] or [own], axis)
+
+    y, weights = of_all_ranks(ready.given_y[rows]), of_all_ranks(target.weights[rows])
+    weighted = {} if (weights == 1).all() else {"sample_weight": weights}
+    scorer, estimator, scores = scorer_of(scoring), _taking_predictors(ready, problem), []
+    for models in drafts:
+        with comm.agreed():
+            own = np.concatenate(list(map(device.get, models.batches(problem, device.put(rows)))))
+        etas = of_all_ranks(own.reshape(len(own), problem.n_outputs, len(rows)) + known, -1)
+        with comm.agreed():
+            for eta, feasible in zip(etas, models.feasible, strict=True) if comm.rank == 0 else ():
+                X = eta[0] if len(eta) == 1 else eta.T
+                scores.append(-float(scorer(estimator, X, y, **weighted)) if feasible else np.inf)
+    return comm.broadcast(np.array(scores))
+
+
+def _taking_predictors(ready: Training, problem: Problem) -> Any:
+    """A fitted estimator whose X is the linear predictor itself."""
+    blank = np.zeros((len(problem.factor), problem.n_outputs))
+    result = replace(ready.driver.result(blank, 0.0, "", None), intercept=blank[0])
+    model = replace(ready.model(result), offset=None)
+    estimator = plain_kind(model)()
+    estimator.loss = ready.settings.loss
+    estimator._adopt(model)
+    estimator._linear_predictor = lambda X: X
+    return estimator

@@ -1,0 +1,159 @@
+"""How folds are drawn and scored, against scikit-learn's own cross-validation."""
+
+import json
+import signal
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import make_scorer, mean_poisson_deviance
+from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold, cross_val_score
+
+import psfit
+from psfit import SparseClassifier, SparseClassifierCV, SparseRegressor, SparseRegressorCV
+from psfit.cli import main
+from psfit.estimators import cross_validation
+
+GRID = {"ks": [1, 2], "l2s": 0.01}
+
+
+def rows(n=150, noise=1.0, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n, 6))
+    return X, 3 + 2 * X[:, 0] - X[:, 1] + noise * rng.normal(size=n)
+
+
+def own_score(estimator, X, y):
+    return estimator.score(X, y)
+
+
+@pytest.mark.parametrize(
+    ("kind", "scoring"),
+    [
+        ("numbers", "neg_median_absolute_error"),
+        ("outputs", "r2"),
+        ("two", "roc_auc"),
+        ("two", "neg_log_loss"),
+        ("three", "f1_macro"),
+        ("three", "roc_auc_ovr"),
+        ("times", own_score),
+    ],
+)
+def test_a_scorer_gives_what_it_gives_in_scikit_learn(kind, scoring):
+    (X, y), cv = rows(), KFold(3)
+    tuned, plain = SparseRegressorCV, SparseRegressor
+    if kind == "outputs":
+        y = np.c_[y, X[:, 0] - 7]
+    elif kind == "times":
+        y, tuned, plain = np.c_[np.exp(-y), X[:, 5] > -1], psfit.SparseCoxCV, psfit.SparseCox
+    elif kind != "numbers":
+        y = np.array(["low", "mid", "top"])[np.digitize(y, [3] if kind == "two" else [2, 4])]
+        tuned, plain = SparseClassifierCV, SparseClassifier
+    found = tuned(**GRID, cv=cv, scoring=scoring).fit(X, y)
+    expected = [cross_val_score(plain(k, l2=0.01), X, y, cv=cv, scoring=scoring) for k in (1, 2)]
+    np.testing.assert_allclose(-found.validation_.fold_scores[:, 0].T, expected, rtol=1e-4)
+    assert found.k_ == 1 + np.argmax(np.mean(expected, axis=1))
+
+
+def test_a_scorer_gets_offsets_and_weights():
+    rng = np.random.default_rng(0)
+    X, offset, weights = rows()[0], rng.uniform(0, 2, 150), rng.uniform(1, 3, 150)
+    y = rng.poisson(np.exp(offset + X[:, 0] / 2))
+    scorer = make_scorer(mean_poisson_deviance, greater_is_better=False)
+    by_loss, by_scorer = (
+        SparseRegressorCV(**GRID, loss="poisson", scoring=each).fit(X, y, weights, offset=offset)
+        for each in (None, scorer)
+    )
+    np.testing.assert_allclose(by_scorer.validation_.scores, 2 * by_loss.validation_.scores)
+
+
+@pytest.mark.parametrize("solver", ["auto", "bicadmm"])
+def test_ranks_score_all_their_rows_together(solver):
+    X, y = rows()
+    settings = GRID | {"scoring": "roc_auc", "n_repeats": 2, "cv": 2, "solver": solver}
+    alone = SparseClassifierCV(**settings).fit(X, y > 3)
+
+    def agent(comm):
+        own = slice(*[0, 40, 40, 150][comm.rank : comm.rank + 2])
+        return SparseClassifierCV(**settings, comm=comm).fit(X[own], y[own] > 3).validation_
+
+    for found in psfit.run_agents(3, agent):
+        np.testing.assert_allclose(found.fold_scores, alone.validation_.fold_scores, atol=1e-9)
+
+
+def test_shuffled_and_repeated_folds_are_scikit_learns():
+    X, y = rows()
+    repeated = SparseClassifierCV(**GRID, n_repeats=2, random_state=4).fit(X, y > 3).validation_
+    for turn in range(2):
+        cv = StratifiedKFold(5, shuffle=True, random_state=4 + turn)
+        once = SparseClassifierCV(**GRID, cv=cv).fit(X, y > 3).validation_
+        np.testing.assert_allclose(repeated.fold_scores[5 * turn :][:5], once.fold_scores, 1e-5)
+    np.testing.assert_allclose(repeated.errors, repeated.fold_scores.std(axis=0) / 2)
+
+
+def test_sorted_rows_get_a_warning_unless_they_are_shuffled():
+    X, y = rows(noise=4)
+    with pytest.warns(ConvergenceWarning, match="look sorted.*shuffle=True"):
+        SparseRegressorCV(**GRID).fit(X[y.argsort()], np.sort(y))
+    assert (
+        not SparseRegressorCV(**GRID, shuffle=True).fit(X[y.argsort()], np.sort(y)).result_.warnings
+    )
+    assert not SparseRegressorCV(**GRID).fit(X, y).result_.warnings
+
+
+def test_a_ridge_at_the_edge_of_its_grid_gets_a_warning():
+    X, y = rows()
+    with pytest.warns(ConvergenceWarning, match="ridge is 1, the smallest tried"):
+        SparseRegressorCV(ks=3, l2s=[1, 10]).fit(X, y)
+    X = np.random.default_rng(0).normal(size=(40, 30))
+    with pytest.warns(ConvergenceWarning, match="ridge is 0.3, the largest tried"):
+        SparseRegressorCV(ks=[30], l2s=[0, 0.3]).fit(X, y[:40])
+    assert not SparseRegressorCV(ks=3, l2s=[0, 10]).fit(*rows()).result_.warnings
+
+
+def test_ctrl_c_keeps_the_best_model_so_far(monkeypatch):
+    (X, y), fold, calls = rows(), cross_validation._fold, []
+
+    def interrupted(*arguments):
+        if len(calls) == 2:
+            signal.raise_signal(signal.SIGINT)
+        calls.append(fold(*arguments))
+        return calls[-1]
+
+    monkeypatch.setattr(cross_validation, "_fold", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.warns(ConvergenceWarning, match="Ctrl-C ended the choice after 2 of 5 folds"):
+            model = SparseRegressorCV(l2s=0).fit(X, y)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert model.k_ >= 2
+    np.testing.assert_allclose(model.coef_, SparseRegressor(model.k_).fit(X, y).coef_)
+
+
+def test_the_command_keeps_groups_together(tmp_path, capsys):
+    (X, y), sites = rows(), np.array([f"site {i % 15}" for i in range(150)])
+    pd.DataFrame(X).add_prefix("x").assign(y=y, site=sites).to_csv(tmp_path / "a.csv", index=False)
+    options = "--target y --fold-groups site --scoring r2 --max-k 2 --l2 0 --json"
+    assert main(["fit", str(tmp_path / "a.csv"), *options.split()]) == 0
+    cv = GroupKFold(5, shuffle=True, random_state=0)
+    expected = cross_val_score(SparseRegressor(2), X, y, groups=sites, cv=cv).mean()
+    assert json.loads(capsys.readouterr().out)["validation"]["scores"][0][-1] == pytest.approx(
+        -expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"scoring": "nice"}, "get_scorer_names"),
+        ({"scoring": "r2", "criterion": "bic"}, "scoring needs criterion='cv'"),
+        ({"shuffle": True, "cv": KFold()}, "number of folds"),
+        ({"n_repeats": 0}, "n_repeats must be"),
+    ],
+)
+def test_bad_arguments_name_their_cause(arguments, words):
+    with pytest.raises(ValueError, match=words):
+        SparseRegressorCV(**arguments).fit(*rows())
