@@ -20,6 +20,8 @@ _SURPRISE = 30.0
 _FEASIBLE = 1e-7
 # Shared entries that are all below this share of the size are zero.
 _NOISE = 1e-9
+#: A direction of length 1 counts as a ray of a set if it is this near to one.
+RAY = 1e-5
 
 
 class InfeasibleError(ValueError):
@@ -175,6 +177,34 @@ class ConeProgram:
             slopes,
             _residual(found) <= _FEASIBLE,
         )
+
+    def slope_along(self, direction: Floats, unit: Floats, held: Mask) -> float:
+        """The objective's slope far out along a direction of the shared entries, erring upwards.
+
+        The direction is in this `unit`, and at most 1 long. The slope is infinite unless a ray
+        within `RAY` of it stays feasible and meets no curvature, so no bound is too far to count.
+        """
+        scaled, shared = self._scaled(self.size, held, None), self.data.shared[~held]
+        places, dims = np.searchsorted(scaled.kept, shared), copy.copy(scaled.constraints["dims"])
+        sizes = scaled.columns[places] / unit[~held]
+        length = float(np.median(sizes))
+        x = sparse.eye_array(len(scaled.kept), format="csr")[places] * (sizes[:, None] / length)
+        diagonal = scaled.P.diagonal()
+        flat = sparse.csr_array(scaled.P)[diagonal > 0] / diagonal[diagonal > 0, None]
+        A, first = sparse.csr_array(scaled.constraints["A"]), dims.zero
+        A = sparse.vstack([flat, A[:first], x, -x, A[first:]], "csc")
+        dims.zero, dims.nonneg = dims.zero + flat.shape[0], dims.nonneg + 2 * len(shared)
+        near, b = dims.zero + np.arange(2 * len(shared)), np.zeros(A.shape[0])
+        b[near] = np.r_[direction[~held], -direction[~held]] + RAY
+        q = self.data.q[scaled.kept] * scaled.columns
+        height = float(np.abs(q).max()) or 1.0
+        try:
+            found = self._clarabel({"c": q / height, "A": A, "b": b, "dims": dims})
+        except (InfeasibleError, UnboundedError, SubproblemError):
+            return np.inf
+        # The multipliers say how much of the slope is owed to the leeway.
+        doubt = RAY * (10 * np.array(found.z)[near].sum() + 0.1 * q.any())
+        return (found.obj_val + doubt) * height / length if _residual(found) < _FEASIBLE else np.inf
 
     def _clarabel(self, program: dict[str, Any]) -> Any:
         # Consensus needs more digits than the solver's default, but cannot always have them.

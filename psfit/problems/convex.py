@@ -203,22 +203,26 @@ class ConvexModel:
         return float(measured or guessed or 1.0) / length**2
 
     def require_bounded(self, x: Floats, comm: Communicator) -> None:
-        """Refuse a consensus x that only seems to have settled, since 2x is far better.
+        """Refuse a consensus x that has run away, on which relative residuals vanish.
 
-        Relative residuals vanish on an x that grows without end. Collective.
+        Collective.
         """
-        if not comm.broadcast(np.abs(x).max() > _FAR * self.typical):
-            return
-        kept, square = self.solution, float(x @ x)
+        if comm.broadcast(np.abs(x).max() > _FAR * self.typical):
+            self.require_no_ray(x / np.linalg.norm(x), comm)
 
-        def doubled() -> Floats:
-            apart = self.proximal(2 * x, 1e6 * (abs(kept.value) or 1.0) / square) - 2 * x
-            return np.array([kept.value, self.solution.value, apart @ apart])
+    def require_no_ray(self, direction: Floats, comm: Communicator) -> None:
+        """Raise if the sum of f falls without end as each agent follows its `direction`.
 
-        before, after, apart = comm.sum_of(doubled, 3)
-        self.solution = kept
+        That is at most 1 long. Collective.
+        """
+
+        def own() -> Floats:
+            slope = self._program.slope_along(direction, self.unit, self._held)
+            return np.array([1.0, 0.0] if slope == np.inf else [0.0, slope])
+
+        blocked, slope = comm.sum_of(own, 2)
         with comm.agreed():
-            if apart < 1e-6 * square and after < 1.5 * before < 0:
+            if not blocked and slope < 0:
                 raise UnboundedError("the sum of the objectives appears to be unbounded below")
 
     def least_along(self, direction: Floats, reach: float) -> float:

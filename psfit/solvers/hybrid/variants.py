@@ -6,6 +6,7 @@ import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Floats
+from psfit.problems.cone_program import RAY
 from psfit.problems.consensus import ConsensusProblem
 from psfit.problems.coupled import CoupledProblem, right_side
 from psfit.problems.proximal import Proximal, SmoothProximal, curvature_of
@@ -29,10 +30,33 @@ class Variant(Protocol):
         """The nearest vector that a fusion centre may hold."""
 
     def assess(self, comm: Communicator, x: Floats) -> tuple[float, float, bool]:
-        """Objective, relative violation, and whether infeasibility is proven. Collective."""
+        """Objective, relative violation, and whether infeasibility is proven. Collective.
+
+        It raises if the objective turns out to be unbounded.
+        """
 
     def answer(self, mean: Floats) -> tuple[Floats, Floats | None]:
         """The decision and the prices to report, given the mean of the centres."""
+
+
+class _Drift:
+    """The moves of a vector between checks. If there is no minimum, they come to follow a ray."""
+
+    def __init__(self, size: int) -> None:
+        self._x = self.move = np.zeros(size)
+
+    def follow(self, x: Floats) -> Floats:
+        """The squared lengths of the move to x and of the one before, and their product."""
+        move, before = x - self._x, self.move
+        self._x, self.move = x, move
+        return np.array([move @ move, before @ before, move @ before])
+
+    @staticmethod
+    def is_steady(products: Floats, violation: float) -> bool:
+        """Whether it goes straight on without slowing, and the squared `violation` is slight."""
+        now, before, both = products
+        straight = both > (1 - 1e-6) * np.sqrt(now * before)
+        return bool(straight and now > 0.999 * before and violation <= RAY**2 * now)
 
 
 class Decision:
@@ -45,6 +69,7 @@ class Decision:
             problem.model.prepare(comm)
             self._proximal = problem.model.proximal
         self._apart = self.share = np.zeros(self.size)
+        self._drift = _Drift(self.size)
 
     def first_penalty(self, comm: Communicator) -> float:
         if not self._problem.smooth:
@@ -71,12 +96,16 @@ class Decision:
         if problem.smooth:
             return float(total[-1]), 0.0, False
         # The agents' sets have no common point if directions that sum to zero all lead outwards.
-        apart, before = x - self.project(total[:-2] / comm.size), self._apart
+        mean = total[:-2] / comm.size
+        apart, before = x - mean, self._apart
         self._apart = apart
         squares = comm.sum(np.array([apart @ apart, (apart - before) @ (apart - before)]))
         proven = _settled(squares[0], squares[1], total[-2]) and _separates(
             problem, comm, apart, 0.0, squares[0], total[-2]
         )
+        moves = self._drift.follow(mean)
+        if not proven and _Drift.is_steady(moves, squares[0]):
+            problem.model.require_no_ray(self._drift.move / moves[0] ** 0.5, comm)
         return float(total[-1]), 0.0, proven
 
     def answer(self, mean: Floats) -> tuple[Floats, Floats | None]:
@@ -105,7 +134,8 @@ class Prices:
         problem.model.prepare(comm, np.abs(demand) / comm.size)
         self._bound = self._bound / problem.model.unit
         self._problem, self.share, self._most_used = problem, self._bound / comm.size, 0.0
-        self._used = self._excess = np.zeros(self.size)
+        self._used = self._excess = self._total = np.zeros(self.size)
+        self._drift = _Drift(self.size)
 
     def first_penalty(self, comm: Communicator) -> float:
         return comm.size / self._problem.model.curvature(comm)
@@ -119,7 +149,9 @@ class Prices:
 
     def assess(self, comm: Communicator, x: Floats) -> tuple[float, float, bool]:
         used, model = self._used, self._problem.model
-        total = comm.sum_of(lambda: np.append(used, [used @ used, model.value()]), self.size + 2)
+        own = self._drift.follow(used)
+        sums = comm.sum_of(lambda: np.r_[own, used, used @ used, model.value()], self.size + 5)
+        moves, total = sums[:3], sums[3:]
         excess, before = self.project(total[:-2] - self._bound), self._excess
         self._excess = excess
         # The use may tend to zero, so it is measured against the most there has been.
@@ -135,6 +167,11 @@ class Prices:
             square,
             scale,
         )
+        # The agents' rays must together keep to the coupling, however far off its limit is.
+        towards = self.project(total[:-2] - self._total)[np.isfinite(self._bound)]
+        self._total = total[:-2]
+        if not proven and _Drift.is_steady(moves, square + towards @ towards):
+            model.require_no_ray(self._drift.move / moves[0] ** 0.5, comm)
         return float(total[-1]), (square / scale) ** 0.5, proven
 
     def answer(self, mean: Floats) -> tuple[Floats, Floats | None]:
