@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import time
 from functools import cache
 from types import SimpleNamespace
 
@@ -224,17 +225,35 @@ def test_iteration_and_node_limits_leave_a_feasible_model():
     assert_honest(result, enumerated("demand")[0], error=1e-6)
 
 
-def test_a_limit_before_any_feasible_point_is_not_called_infeasible():
+def solved_with_needs(needs, solver, **options):
+    """One nonzero entry, where each agent `needs` some entries that the costs may not favour."""
+
     def agent(comm):
         x = cp.Variable(3)
-        limits = [x[2] >= 0.01] * comm.rank
+        limits = [x[entry] >= 0.01 for entry in needs[comm.rank]]
         cost = cp.sum_squares(x - [9, 5, 0])
         problem = ConsensusProblem(k=1, variable=x, objective=cost, constraints=limits)
-        return solve(problem, comm=comm, time_limit=1e-9)
+        return solve(problem, solver, comm=comm, **options)
 
+    return run_agents(2, agent)[0]
+
+
+def test_a_limit_before_any_feasible_point_is_not_called_infeasible():
     with pytest.warns(ConvergenceWarning, match="Allow more time"):
-        result = run_agents(2, agent)[0]
+        result = solved_with_needs([[], [2]], "bicadmm", time_limit=1e-9)
     assert (result.status, result.objective) == ("time_limit", np.inf)
+
+
+def test_a_slow_admm_leaves_time_to_find_a_feasible_model():
+    slow = BiCADMM(callback=lambda _: time.sleep(0.2))
+    result = solved_with_needs([[], [2]], slow, time_limit=3)
+    assert result.status == "time_limit"
+    assert_allclose(result.x, [0, 0, 0.01], atol=1e-6)
+
+
+def test_an_admm_that_cannot_settle_leaves_time_to_prove_why():
+    with pytest.warns(ConvergenceWarning, match="Infeasible"):
+        assert solved_with_needs([[1], [2]], DiHOA(time_limit=3)).status == "infeasible"
 
 
 @pytest.fixture

@@ -109,11 +109,12 @@ class Driver:
     @contextmanager
     def leaving(self, share: float) -> Iterator[None]:
         """Let the block's time run out early, so that this share of the limit is left."""
-        self._reserve = share * (self.control.time_limit or 0.0)
+        self._reserve, deadline = share * (self.control.time_limit or 0.0), self._deadline
+        self._deadline = (1 - share) * deadline + share * self.elapsed()
         try:
             yield
         finally:
-            self._reserve, self._expired_at = 0.0, np.inf
+            self._reserve, self._deadline, self._expired_at = 0.0, deadline, np.inf
             self.cut_early, self.timed_out = self.cut_early or self.timed_out, False
 
     def rounds(self, limit: int, stop: Callable[[], bool] | None = None) -> Iterator[int]:

@@ -28,6 +28,8 @@ _APART = 1e-3
 _STAGE, _STAGES = 25, 80
 # An agent remembers its private variables for this many of the best supports.
 _KEPT = 8
+# The share of a time limit that the ADMM leaves to the swaps, since its support may be infeasible.
+_TIME_FOR_SWAPS = 0.5
 
 _FAILED = "Clarabel failed on some supports, so a better answer may have been missed."
 #: The warning about an answer whose refit did not converge.
@@ -123,7 +125,8 @@ class ConvexRun:
                 sizes[: sparsity.n_forced] = np.inf
                 found.append(search.descend(frozenset(top_k(sizes, sparsity.k).tolist())))
         if not (found and driver.expired()):
-            support, converged = coordinator.together("propose")
+            with driver.leaving(_TIME_FOR_SWAPS * swaps):
+                support, converged = coordinator.together("propose")
         if swaps and support is not None:
             with driver.phase("swaps"):
                 found.append(search.descend(support))
@@ -144,7 +147,7 @@ class ConvexRun:
 
     def _nothing_found(self, method: str) -> Result:
         driver, size = self._driver, self._model.size
-        if driver.timed_out or self._has_failed:
+        if driver.timed_out or driver.cut_early or self._has_failed:
             return without_a_point(driver, size, method)
         cause = (
             f"no support of size {self._sparsity.k} that was tried meets every agent's constraints"
@@ -233,9 +236,10 @@ class ConvexRun:
 def without_a_point(driver: Driver, size: int, method: str) -> Result:
     """The result when a limit or a failure, and not the constraints, left no feasible point."""
     result = driver.result(np.full((size, 1), np.nan), np.inf, method, None)
-    remedy = "Allow more time." if driver.timed_out else "Rescaling the model may help."
+    late = result.status != Status.CONVERGED
+    remedy = "Allow more time." if late else "Rescaling the model may help."
     result.warnings.append(f"No subproblem converged to a feasible point. {remedy}")
-    result.status = Status.MAX_ITER if result.status == Status.CONVERGED else result.status
+    result.status = result.status if late else Status.MAX_ITER
     return result
 
 
