@@ -170,7 +170,7 @@ class Prices:
         # The agents' rays must together keep to the coupling, however far off its limit is.
         towards = self.project(total[:-2] - self._total)[np.isfinite(self._bound)]
         self._total = total[:-2]
-        if not proven and _Drift.is_steady(moves, square + towards @ towards):
+        if not proven and _Drift.is_steady(moves, square + float(towards @ towards)):
             model.require_no_ray(self._drift.move / moves[0] ** 0.5, comm)
         return float(total[-1]), (square / scale) ** 0.5, proven
 
