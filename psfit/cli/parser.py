@@ -27,6 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
     path = command("path", "print the best model of every size")
     _shared_options(path, "the largest size (default: up to 50)")
     _predict_options(command("predict", "predict each row of a table with a saved model"))
+    _show_options(command("show", "print a saved model, or write its coefficients as CSV"))
     command("doctor", "show MPI, ranks, devices, BLAS and threads, and what to fix")
     command("compile", "compile every kernel now, so that no fit or cluster job has to")
     return parser
@@ -257,6 +258,19 @@ def _file_options(parser: argparse.ArgumentParser) -> None:
     files.add_argument(
         "--first-index", type=int, choices=[0, 1], help="of a LIBSVM file's first column"
     )
+
+
+def _show_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL.json", help="from `psfit fit --out` or psfit.save")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument(
+        "--csv",
+        nargs="?",
+        const="-",
+        metavar="FILE.csv",
+        help="write the coefficients there, or to standard output",
+    )
+    form.add_argument("--json", action="store_true", help="print the model as `fit --json` does")
 
 
 def _predict_options(parser: argparse.ArgumentParser) -> None:

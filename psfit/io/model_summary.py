@@ -1,22 +1,45 @@
 """A fitted model, for people."""
 
+from dataclasses import dataclass, replace
+
 from psfit.io.model_file import Model
+from psfit.kernels.arrays import Floats
 from psfit.solvers.summary import Summary
+
+# What a notebook shows of a model unless it is asked for the summary.
+_MOST_ROWS, _MOST_COLUMNS = 60, 13
+
+
+@dataclass(frozen=True, eq=False)
+class Coefficients:
+    """A model's numbers by name. Each has one value for each of the `outputs`."""
+
+    outputs: list[str]
+    features: list[tuple[str, Floats]]
+    #: The terms that belong to no feature, such as the intercept.
+    constants: dict[str, Floats]
+
+
+def coefficients_of(model: Model) -> Coefficients:
+    """Those of the chosen features, in the order of the columns."""
+    result, outputs = model.result, model.outputs or ["coefficient"]
+    if model.classes is not None and len(model.classes) > 2:
+        outputs = [str(label) for label in model.classes]
+    features = [(model.encoding.name_of(column), result.coef[column]) for column in model.chosen]
+    constants = {"(intercept)": result.intercept} if model.settings["fit_intercept"] else {}
+    return Coefficients(outputs, features, constants)
 
 
 def model_summary(model: Model, n_ranks: int = 1) -> Summary:
     """The chosen features with their coefficients, and how the fit went."""
     result, encoding, subject = model.result, model.encoding, model.target or "y"
-    header = model.outputs or ["coefficient"]
-    if model.classes is not None and len(model.classes) > 2:
-        header = [str(label) for label in model.classes]
-    elif model.classes is not None and not model.outputs:
+    if model.classes is not None and len(model.classes) == 2 and not model.outputs:
         kind = "log-odds of" if model.loss == "logistic" else "score for"
         subject = f"{kind} {subject} = {model.classes[1]}"
     elif model.link == "log" or model.loss == "cox":
         subject = f"log {'hazard' if model.loss == 'cox' else 'mean'} of {subject}"
-    named = [(encoding.name_of(column), result.coef[column]) for column in model.chosen]
-    named += [("(intercept)", result.intercept)] * bool(model.settings["fit_intercept"])
+    table = coefficients_of(model)
+    named = [*table.features, *table.constants.items()]
     rows = [[name, *(f"{value:.6g}" for value in values)] for name, values in named]
     n_chosen = len(set(encoding.sources[model.chosen].tolist()))
     ranks = f" on {n_ranks} ranks" if n_ranks > 1 else ""
@@ -29,4 +52,31 @@ def model_summary(model: Model, n_ranks: int = 1) -> Summary:
         facts["bound"] += '; the solver "exact" looks for one'
     if encoding.origin.units and (units := model.needed_origin().units):
         facts["units"] = "; ".join(f"{name} in {unit}" for name, unit in units.items())
-    return Summary(title, ["feature", *header], rows, facts)
+    if references := _references(model):
+        facts["reference"] = "; ".join(references)
+    if model.offset:
+        facts["offset"] = model.offset
+    return Summary(title, ["feature", *table.outputs], rows, facts)
+
+
+def shortened(summary: Summary) -> Summary:
+    """Without the middle rows and the last columns, if there are too many to take in."""
+    header, rows, half = summary.header, summary.rows, _MOST_ROWS // 2
+    if len(rows) <= _MOST_ROWS and len(header) <= _MOST_COLUMNS:
+        return summary
+    whole = f"{len(rows):,} rows by {len(header) - 1:,}; summary() shows them all"
+    if len(rows) > _MOST_ROWS:
+        rows = [*rows[:half], ["..."] * len(header), *rows[-half:]]
+    if len(header) > _MOST_COLUMNS:
+        header, *rows = ([*row[: _MOST_COLUMNS - 1], "..."] for row in (header, *rows))
+    return replace(summary, header=header, rows=rows, facts={"table": whole} | summary.facts)
+
+
+def _references(model: Model) -> list[str]:
+    """The level of each chosen text column with which its coefficients compare the others."""
+    encoding, used = model.encoding, set(model.encoding.sources[model.chosen].tolist())
+    return [
+        f"{encoding.input_name(source)}={levels[0]}"
+        for source, levels in encoding.levels.items()
+        if source in used and not encoding.all_levels
+    ]
