@@ -17,7 +17,7 @@ from psfit.estimators.checkpoints import Checkpoint, require_usable
 from psfit.estimators.preparing import training
 from psfit.estimators.training import Resources, Training
 from psfit.io.atomic import require_writable
-from psfit.io.progress import ProgressDisplay, log_step
+from psfit.io.progress import Progress
 from psfit.io.readers.paths import files_in
 from psfit.problems.checks import require_integer
 from psfit.solvers.meter import Meter
@@ -41,12 +41,12 @@ def job(args: Namespace, comm: Communicator, k: int, n_fits: int) -> Iterator[tu
         if speaks:
             _check_outputs(args, checkpoint)
 
-    display, meter = ProgressDisplay("reading"), Meter(comm)
-    with display if speaks and not args.verbose else nullcontext():
+    display, meter = Progress(2 * args.verbose, "reading"), Meter(comm)
+    with display.shown() if speaks else nullcontext():
         with meter.timing("reading"):
             data, loss, dropped, notes = read_data(args, reading, comm)
-        display.activity, progress = "first pass", log_step if args.verbose else display
-        resources = Resources(comm, meter, args.device, args.n_threads, progress, checkpoint)
+        display.activity = "first pass"
+        resources = Resources(comm, meter, args.device, args.n_threads, display, checkpoint)
         with training(data, settings_of(args, loss, k), resources, n_fits=n_fits) as ready:
             del data  # once it is encoded
             notes += [f"warning: {message}" for message in ready.notes]

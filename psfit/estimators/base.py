@@ -22,8 +22,8 @@ from psfit.estimators.targets import Data
 from psfit.estimators.training import Resources
 from psfit.io.frames import in_ticks
 from psfit.io.model_file import Model
-from psfit.io.model_summary import model_summary
-from psfit.io.progress import log_step
+from psfit.io.model_summary import model_summary, shortened
+from psfit.io.progress import progress_for
 from psfit.kernels.arrays import Floats
 from psfit.problems.checks import require_flag
 from psfit.solvers.meter import Meter
@@ -57,6 +57,16 @@ class SparseLinearModel(TransformerMixin, BaseEstimator):
         """The chosen features and how the fit went, to print or to show in a notebook."""
         check_is_fitted(self)
         return model_summary(self._model)
+
+    def _repr_html_inner(self) -> str:
+        return str(self._repr_mimebundle_()["text/html"])
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        """In a notebook, a fitted model shows its features above scikit-learn's diagram."""
+        bundle: dict[str, str] = super()._repr_mimebundle_(**options)
+        if "text/html" in bundle and self.__sklearn_is_fitted__():
+            bundle["text/html"] = shortened(self.summary())._repr_html_() + bundle["text/html"]
+        return bundle
 
     def get_support(self, indices: bool = False) -> np.ndarray:
         """The chosen columns of X, as a boolean mask or as positions."""
@@ -122,7 +132,7 @@ class SparseLinearModel(TransformerMixin, BaseEstimator):
         if settings.loss_object().classifies:
             with comm.agreed():
                 data = replace(data, y=checked_classes(data.y))
-        progress = log_step if self.verbose else None
+        progress = progress_for(self.verbose)
         resources = Resources(comm, meter, self.device, self.n_threads, progress, checkpoint)
         return data, settings, resources
 

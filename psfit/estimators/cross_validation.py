@@ -35,7 +35,7 @@ def cross_validate(
         return own.driver.stage(f"{name} {scoring}" if scoring else name or "", own.comm, compute)
 
     for (losses, used), cut in dealt(
-        ready, fold, splits, lambda: bool(scores) and ready.driver.expired()
+        ready, fold, splits, lambda: bool(scores) and ready.driver.expired(), name="fold"
     ):
         if cut and scores:  # its larger sizes were not reached
             continue

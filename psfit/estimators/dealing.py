@@ -7,7 +7,9 @@ whole tasks alone.
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
+from operator import length_hint
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,17 +37,24 @@ def dealt(
     task: Callable[..., T],
     items: Iterable[tuple[Floats, ...]],
     enough: Callable[[], bool] = lambda: False,
+    *,
+    name: str = "",
+    total: int | None = None,
 ) -> Iterator[tuple[T, bool]]:
     """Each ``task(training, index, *item)``, and whether the time limit cut it short. Collective.
 
     An item is some arrays over this rank's rows. No batch is begun once rank 0 has `enough`.
+    Progress counts them by `name`, up to their `total`, which a list need not be told.
     """
     comm, driver, numbered = ready.comm, ready.driver, enumerate(items)
+    counted = partial(driver.course.item, name, total=total or length_hint(items))
     if (whole := _with_all_rows(ready)) is None:
         for index, item in numbered:
             if comm.broadcast(enough()):
                 return
-            yield task(ready, index, *item), comm.broadcast(driver.timed_out)
+            with counted(index):
+                value = task(ready, index, *item)
+            yield value, comm.broadcast(driver.timed_out)
         return
     count = comm.size * min(max(_BATCH_ROWS // (comm.size * whole.X.shape[0] + 1), 1), _BATCH)
     while (batch := list(islice(numbered, count))) and not comm.broadcast(enough()):
@@ -55,7 +64,8 @@ def dealt(
                 item = tuple(
                     map(np.concatenate, zip(*(each[place] for each in parts), strict=True))
                 )
-                own.append((task(whole, batch[place][0], *item), driver.timed_out))
+                with counted(batch[place][0], stride=comm.size):
+                    own.append((task(whole, batch[place][0], *item), driver.timed_out))
         done = comm.collect(own)
         driver.timed_out |= any(cut for each in done for _, cut in each)
         yield from (done[place % comm.size][place // comm.size] for place in range(len(batch)))

@@ -11,6 +11,7 @@ from psfit.estimators.identity import identity_of
 from psfit.estimators.settings import Settings
 from psfit.estimators.targets import Data
 from psfit.estimators.training import Resources, Training
+from psfit.io.progress import showing
 from psfit.kernels import threads
 from psfit.problems.blocks import uploaded
 from psfit.problems.placement import gains_from_gpu, on_device
@@ -33,6 +34,7 @@ def training(
     quadratic = ready.spec.loss.quadratic
     gains = gains_from_gpu(ready.X, k, quadratic=quadratic, threads=count, fits=n_fits)
     with ExitStack() as stack:
+        stack.enter_context(showing(ready.driver))
         stack.enter_context(threads.limit(count, long_products=k >= _LONG_PRODUCTS_K))
         placed = on_device(resources.device, ready.X, comm, gains=gains)
         ready.device, streams = stack.enter_context(placed)

@@ -210,8 +210,9 @@ class SparseRegressor(Regression):
         By default this rank's share of the host's cores, within any limit already set on BLAS.
     random_state : int, NumPy generator or None, default 0
         The seed of the perturbation.
-    verbose : bool, default False
-        Log progress to standard error, on rank 0.
+    verbose : bool or int, default False
+        Show how much is left, on rank 0: as a bar in a terminal or a notebook, and otherwise as
+        lines on standard error. 2 always gives the lines.
     checkpoint : path-like or `psfit.Checkpoint`, optional
         A file in which the fit keeps its progress, and from which it goes on if it is run again.
 

@@ -24,6 +24,8 @@ FITS_IN_A_CHOICE = 10
 _ROUNDING = 1e-6
 # The share of a time limit that is kept for the final path, or for the criterion.
 _TIME_TO_FINISH = 1 / 3
+# The share of the work that progress expects the folds to take.
+_IN_FOLDS = 0.85
 # A criterion turns on differences of 1 / n in the objective, which folds do not notice.
 _CARE_FOR_CRITERIA, _CARE_AFTER_FOLDS = 3.0, 0.05
 # Ridges from none to strong, for losses whose curvature is about 1 and for those of classes.
@@ -137,7 +139,7 @@ def _chosen(ready: Training, choice: Choice, groups: Any) -> tuple[Validation, S
         choice.name, np.array(ks), np.array(l2s), np.zeros(0), scoring=choice.scorer_name
     )
     if choice.name == "cv":
-        with ready.driver.leaving(_TIME_TO_FINISH):
+        with ready.driver.leaving(_TIME_TO_FINISH), ready.driver.course.part(share=_IN_FOLDS):
             splits = folds(ready, choice.cv, groups, choice.n_shuffles)
             by_fold, columns, notes = cross_validate(ready, plan, splits, choice.scoring)
         in_order = isinstance(choice.cv, Integral | None) and groups is None

@@ -5,7 +5,7 @@ from typing import Any
 
 from psfit.comm.mpi import connect
 from psfit.estimators.settings import SOLVERS
-from psfit.io.progress import log_step
+from psfit.io.progress import progress_for, showing
 from psfit.kernels import threads
 from psfit.problems.aggregative import AggregativeProblem
 from psfit.problems.checks import require_choice, require_integer, require_number
@@ -84,10 +84,10 @@ def solve(
         "effort": effort,
     }
     ranks.require_same({**shared, "random_state": random_state})
-    progress = log_step if verbose and ranks.rank == 0 else None
+    progress = progress_for(verbose) if ranks.rank == 0 else None
     state = None if warm_start is None else warm_start.state
     driver = Driver(Control(effort, random_state, time_limit, progress=progress, state=state))
-    with threads.limit(threads.default_count(ranks.share_of_cores())):
+    with threads.limit(threads.default_count(ranks.share_of_cores())), showing(driver):
         if isinstance(problem, QuadraticProblem):
             problem = problem.scaled(ranks)
         result: Result = solver.solve(problem, ranks, driver)

@@ -66,8 +66,14 @@ def stability_of(
         return Compact.of(own.driver.solved(name, solver, problem, own.comm))
 
     items = zip(subsamples(ready, count, fraction))
+    ready.driver.course.begin_anew()
     for found, cut in dealt(
-        ready, fit, items, lambda: bool(models or infeasible) and ready.driver.expired()
+        ready,
+        fit,
+        items,
+        lambda: bool(models or infeasible) and ready.driver.expired(),
+        name="subsample",
+        total=count,
     ):
         if cut and models:
             continue

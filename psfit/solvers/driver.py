@@ -15,6 +15,7 @@ from psfit.comm.base import Communicator
 from psfit.comm.coordinator import Coordinator
 from psfit.kernels.arrays import Floats
 from psfit.solvers.checkpoint import CheckpointingCoordinator, CheckpointState
+from psfit.solvers.course import Course
 from psfit.solvers.result import Compact, Result, Status, Step
 
 T = TypeVar("T")
@@ -41,6 +42,7 @@ class Driver:
         self.control = control or Control()
         self.history: list[Step] = []
         self.phases: dict[str, float] = {}
+        self.course = Course()
         #: Whether a time limit or Ctrl-C has cut anything short, and whether Ctrl-C was pressed.
         self.timed_out = self.interrupted = False
         #: How often a limit has been found to be reached.
@@ -52,6 +54,11 @@ class Driver:
         self.cut_early, self._reserve = False, 0.0
         self._began = self._switched = time.perf_counter()
         self._phase = ""
+
+    @property
+    def activity(self) -> str:
+        """The name of the current phase."""
+        return self._phase
 
     def elapsed(self) -> float:
         """Seconds since the fit began."""

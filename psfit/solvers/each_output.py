@@ -88,7 +88,7 @@ def _for_each(
     nulls = comm.broadcast(comm.sum_of(null_objectives, q))
     gram = shared_gram(problem, comm, driver, q * n_fits)
     try:
-        for output in range(q):
+        for output in driver.course.each("output", range(q)):
             start = None if control.start is None else control.start[:, [output]]
             driver.control, saved = replace(control, start=start), driver.checkpoint
             with saved.within(f"output {output}") if saved else nullcontext():

@@ -24,13 +24,13 @@ def paths_of(
     if run := run_of_paths(solver, problem, comm, driver):
         return run.solve_paths(plan)
     paths = []
-    for l2 in plan.l2s:
+    for l2 in driver.course.each("ridge", plan.l2s):
         path: list[Compact] = []
         known = {}
         # The shared tree bypasses `solve`, so a subclass that has its own fits each size apart.
         if isinstance(solver, BranchAndBound) and type(solver).solve is BranchAndBound.solve:
             known = all_sizes(solver, problem.with_l2(l2), comm, driver, plan)
-        for k in plan.limits(problem.sparsity):
+        for k in driver.course.each("size", plan.limits(problem.sparsity)):
             sized = partial(replace, problem.with_l2(l2), sparsity=replace(problem.sparsity, k=k))
             name = f"k = {k}, l2 = {l2!r}"
             result = known.get(k) or Compact.of(driver.solved(name, solver, sized, comm))

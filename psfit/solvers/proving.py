@@ -11,7 +11,7 @@ from psfit.problems.checks import require_flag, require_integer, require_number
 from psfit.problems.problem import ProblemSummary
 from psfit.solvers.bicadmm.solver import BiCADMM
 from psfit.solvers.driver import Driver
-from psfit.solvers.result import DEFAULT_GAP, Result, Status
+from psfit.solvers.result import DEFAULT_GAP, Result, Status, relative_gap
 
 # Seconds between reports of progress: at first, and at most.
 _REPORT_EVERY = 0.2, 2.0
@@ -40,7 +40,8 @@ class Proving:
         """The local search's result, if there is to be one. Collective."""
         if not self.local_search:
             return None
-        return driver.solved("local search", BiCADMM(route="auto"), lambda: problem, comm)
+        with driver.course.part(share=0.0):
+            return driver.solved("local search", BiCADMM(route="auto"), lambda: problem, comm)
 
 
 def first_groups(problem: ProblemSummary, searched: Result | None, driver: Driver) -> Indices:
@@ -54,12 +55,13 @@ class Watch:
 
     def __init__(self, settings: Proving, driver: Driver, least: float) -> None:
         self._settings, self._driver, self._next_report = settings, driver, 0.0
-        self._least = least
+        self._least, self._first_gap, self._n_nodes = least, 0.0, 0
 
     def nodes_left(self, n_nodes: int) -> float:
         return (self._settings.node_limit or np.inf) - n_nodes
 
     def must_stop(self, n_nodes: int) -> bool:
+        self._n_nodes = n_nodes
         return self._driver.expired() or self.nodes_left(n_nodes) <= 0
 
     def is_due(self) -> bool:
@@ -69,10 +71,21 @@ class Watch:
     def report(self, objective: float, bound: float) -> None:
         now, (first, most) = self._driver.elapsed(), _REPORT_EVERY
         self._next_report = now + min(max(first, now / 20), most)
+        self._driver.course.close_in(self._closed(objective, bound), self._settings.gap)
         self._driver.record(
             objective if objective < np.inf else None,
             lower_bound=float(min(bound, objective)) if bound > -np.inf else None,
         )
+
+    def _closed(self, objective: float, bound: float) -> float:
+        """The share of the first gap that is gone, or of the nodes allowed if that is more."""
+        spent = self._n_nodes / (self._settings.node_limit or np.inf)
+        if not -np.inf < bound <= objective < np.inf:
+            return spent
+        if not 0 < (gap := relative_gap(objective, bound) - self._settings.gap) < np.inf:
+            return 1.0 if gap <= 0 else spent
+        self._first_gap = self._first_gap or gap
+        return max(1 - gap / self._first_gap, spent)
 
     def concluded(self, result: Result, bound: float, rounding: float, n_nodes: int) -> Result:
         """The result with its bound, and the status that says why the proof ended."""

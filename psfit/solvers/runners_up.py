@@ -50,11 +50,14 @@ def runners_up(
         n_fits = (n_best - 1) * (problem.sparsity.k - problem.sparsity.n_forced)
         problem = replace(problem, gram=shared_gram(problem, comm, driver, n_fits))
     partition = _Partition(solver, problem, comm, driver)
-    first = first or partition.result_of(_Part())
+    driver.course.begin_anew()
+    with driver.course.part(share=1 / n_best):
+        first = first or partition.result_of(_Part())
     if not np.isfinite(first.objective):
         return [first], False
     partition.take(_Part(), first)
-    partition.list_up_to(n_best)
+    with driver.course.part("runners-up", gauge=lambda: partition.share_listed(n_best)):
+        partition.list_up_to(n_best)
     return partition.results(), partition.cut
 
 
@@ -83,6 +86,10 @@ class _Partition:
                 self._unsettled.append(part)
             else:
                 self.take(part, self.result_of(part))
+
+    def share_listed(self, n_best: int) -> float:
+        """Of the models after the first."""
+        return max(len(self._listed) - 1, 0) / max(n_best - 1, 1)
 
     def result_of(self, part: _Part) -> Result:
         problem = self._problem

@@ -161,7 +161,7 @@ class Run:
         search: Search | None = None
         thorough = self._driver.control.effort == "high"
         ks = plan.limits(self._problem.sparsity)
-        for l2 in plan.l2s:
+        for l2 in self._driver.course.each("ridge", plan.l2s):
             sums.problem = self._problem.with_l2(l2)
             if search:
                 search.working.take_ridge()
@@ -199,7 +199,7 @@ class Run:
 
     def _paths_among_levels(self, sums: RowSums, plan: PathPlan) -> list[list[Compact]]:
         ks, paths, method = plan.limits(self._problem.sparsity), [], str(self._parts)
-        for l2 in plan.l2s:
+        for l2 in self._driver.course.each("ridge", plan.l2s):
             sums.problem = self._problem.with_l2(l2)
             fits = self._among_levels(sums, ks, plan.share, plan.draft)
             paths.append([Compact.of(report(sums, fit, method, self._exhausted)) for fit in fits])
@@ -214,7 +214,8 @@ class Run:
 
         start = self._problem.support_of(self._driver.control.start)
         start = self._without_swaps(sums).ids if self._parts.admm else start
-        return fits_among_levels(sums, ks, start, go_on, draft)
+        with self._driver.course.part(share=0.0):  # it may search any number of times
+            return fits_among_levels(sums, ks, start, go_on, draft)
 
     def _searched(
         self, sums: RowSums, ks: list[int], draft: bool = False, care: float = 1.0

@@ -30,6 +30,8 @@ _FEW_SUBSETS = 1e9
 _GROWTH = 5.0
 # The share of an objective that rounding in the inverse may take.
 _MOST_ROUNDING = 1e-6
+# The share of the work that progress expects here, and not in the sizes' own trees.
+_IN_ONE_TREE = 0.9
 
 
 def all_sizes(
@@ -43,7 +45,7 @@ def all_sizes(
     usual = solver.local_search and solver.node_limit is None and not driver.checkpoint
     if not (problem.quadratic and problem.null_objective > 0 and plain and choice and usual):
         return {}
-    with driver.interruptible(solver.time_limit):
+    with driver.interruptible(solver.time_limit), driver.course.part(share=_IN_ONE_TREE):
         return with_row_sums(problem, comm, driver, lambda sums: _results(solver, sums, plan))
 
 
@@ -61,7 +63,8 @@ def _results(solver: BranchAndBound, sums: RowSums, plan: PathPlan) -> dict[int,
     if not tree.prove(tree.cutoffs(ks, None), slack, _FIRST_TRY) and not driver.expired():
         if problem.ridge.any():  # a size's own tree gains from it
             return {}
-        search.perturb()
+        with driver.course.part(share=0.0):
+            search.perturb()
         tree.offer(ks, search)
         penalties = plan.penalties and dict(zip(limits[::-1], plan.penalties[::-1], strict=True))
         if not penalties:
@@ -146,8 +149,9 @@ class _Tree:
     ) -> Iterator[float]:
         """Falling gaps, since a walk that is cut short proves nothing. Work sets their steps."""
         gap = 1 - self._least / self.cutoffs(ks, penalties).max()
-        step, before = gap / 20, 0
+        first, step, before = gap, gap / 20, 0
         while gap > last:
+            self._sums.driver.course.close_in((first - gap) / (first - last), last)
             gap, began = gap - step, self.n_nodes
             gap = last if gap < last + step / 2 else gap
             yield gap

@@ -134,7 +134,7 @@ class FederatedGates:
         silent = 0
         if not (0 < model.budget < model.n_gates and model.scale):
             return problem.sparsity.ids[: problem.sparsity.k], silent
-        for index in driver.rounds(self.rounds):
+        for index in driver.course.each("round", driver.rounds(self.rounds), self.rounds):
             total = coordinator.sum("round", index, method.request())
             if not np.isfinite(total).all():
                 raise ValueError(f"a client's loss overflowed in round {index + 1}: rescale y")

@@ -41,6 +41,12 @@ class Restarts:
         spread = self._spread / (self._n_descents + 1)
         return self.least + self.most * min(spread / WIDE_SPREAD, 1.0) ** 2
 
+    @property
+    def work_left(self) -> float:
+        """At most, unless the budget grows."""
+        agreed = self._agreements >= self.series.effort.agreements
+        return 0.0 if agreed else max(self._left(briefly=False), 0.0)
+
     def run(self, working: WorkingSet, *, briefly: bool = False, anew: bool = False) -> bool:
         """Go on, for `brief` work or to the end; whether the fit gains. The set may be `anew`."""
         sums, state, row, improved = working.sums, working.state, self.row, False
@@ -92,3 +98,9 @@ class Restarts:
         self._n_descents = self._n_descents + outcome.n_descents
         self._spread = self._spread + outcome.spread
         return gained
+
+
+def share_spent(restarts: list[Restarts]) -> float:
+    """How much of their work these have behind them."""
+    spent = sum(each._work for each in restarts)
+    return spent / (spent + sum(each.work_left for each in restarts) or 1.0)

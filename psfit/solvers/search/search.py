@@ -4,6 +4,7 @@ A single fit is a path of one size.
 """
 
 from collections.abc import Iterable
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -12,7 +13,7 @@ from psfit.kernels.arrays import Floats, Indices, top_k
 from psfit.problems.factor import LARGEST_FACTOR
 from psfit.problems.problem import ProblemSummary
 from psfit.solvers.search import constants as c
-from psfit.solvers.search.budget import Restarts
+from psfit.solvers.search.budget import Restarts, share_spent
 from psfit.solvers.search.fits import polished, refit
 from psfit.solvers.search.series import Series
 from psfit.solvers.search.sharing import Sharing
@@ -154,7 +155,10 @@ class Search:
         with self._driver.phase("perturbation"):
             for effort in self._efforts:
                 self._effort = effort
-                self._perturb([self._restarts(index, share / len(self._ks)) for index in indices])
+                restarts = [self._restarts(index, share / len(self._ks)) for index in indices]
+                part = effort.most / self._efforts[-1].most if effort.most else 1.0
+                with self._driver.course.part(share=part, gauge=partial(share_spent, restarts)):
+                    self._perturb(restarts)
 
     @property
     def _tries(self) -> int:
