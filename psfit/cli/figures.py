@@ -25,7 +25,7 @@ def write_figures(folder: str, subjects: dict[str, Any], k: int | None = None) -
 
     Path(folder).mkdir(exist_ok=True)
     for name, subject in subjects.items():
-        figure, image = Figure(figsize=(7.5, 4.2), layout="constrained"), BytesIO()
+        figure, image = Figure(figsize=(7.5, 5.0), layout="constrained"), BytesIO()
         options = {"k": k} if name == "path" else {}
         getattr(plots, f"plot_{name}")(subject, ax=figure.subplots(), **options)
         with warnings.catch_warnings(action="ignore"):  # a name with letters that the font lacks
