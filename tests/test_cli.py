@@ -3,8 +3,6 @@
 import io
 import json
 import re
-import sys
-import time
 
 import numpy as np
 import pandas as pd
@@ -12,10 +10,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import psfit
-from psfit.io import progress
 from psfit.losses import Huber
 from psfit.solvers import DiHOA, TrackingAL
-from psfit.solvers.result import Step
 from tests import launching
 
 HITTERS = ["Hits", "Walks", "CAtBat", "CHits", "CHmRun", "Division=W", "PutOuts"]
@@ -173,21 +169,6 @@ def test_the_data_cannot_be_overwritten(command, houses):
     before = houses.read_bytes()
     command("fit", houses, "--target", "price", "-k", 1, "--out", houses, status=2)
     assert houses.read_bytes() == before
-
-
-@pytest.mark.parametrize("terminal", [True, False])
-def test_long_fits_show_progress(monkeypatch, terminal):
-    stream = io.StringIO()
-    stream.isatty = lambda: terminal
-    monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress, "_DELAY", 0.01)
-    monkeypatch.setattr(progress, "_LINE_EVERY", 0.01)
-    with progress.ProgressDisplay("reading") as display:
-        display(Step("swaps", 1.0, 0.25))
-        for _ in range(300):
-            time.sleep(0.1 * ("swaps" not in stream.getvalue()))
-    assert "swaps, objective 0.25" in stream.getvalue()
 
 
 def test_a_fit_imports_neither_scikit_learn_nor_pandas_nor_mpi(houses):

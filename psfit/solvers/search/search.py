@@ -176,11 +176,12 @@ class Search:
                 self._extend_for(self._descend(self._rows, self._tries))
 
     def _perturb(self, restarts: list[Restarts]) -> None:
-        self._mark([each.row for each in restarts if each.run(self.working, briefly=True)])
+        by_size = partial(self._driver.course.each, "size", restarts)
+        self._mark([each.row for each in by_size() if each.run(self.working, briefly=True)])
         before = len(self.working.sparsity)
         self._verify(c.DESCENT_SHARE * sum(each.budget for each in restarts))
         anew = len(self.working.sparsity) > before
-        if gained := [each.row for each in restarts if each.run(self.working, anew=anew)]:
+        if gained := [each.row for each in by_size() if each.run(self.working, anew=anew)]:
             self._mark(gained)
             self._extend_for(sorted({*gained, *self._descend(gained, self._tries)}))
 
