@@ -141,12 +141,12 @@ def plot_validation(model: Any, *, ax: Axes | None = None) -> Axes:
         for scores, style in zip(found.scores, styles, strict=True)
     ]
     scores, errors = found.scores[best], _paired_errors(found, best, place)
-    ring = {"color": "black", "fillstyle": "none", "markersize": 11, "zorder": 4}
+    ring: dict[str, Any] = {"color": "black", "fillstyle": "none", "markersize": 11, "zorder": 4}
     marks += ax.plot(found.k, sign * scores[place], "o", **ring)
     names = [*(f"l2 = {l2:g}" for l2 in found.l2s), f"chosen: k = {found.k}"]
     low, high = scores - errors, scores + errors
     if errors.any():
-        band = {"color": "crimson", "alpha": 0.13, "linewidth": 0}
+        band: dict[str, Any] = {"color": "crimson", "alpha": 0.13, "linewidth": 0}
         marks.append(ax.fill_between(found.ks, sign * low, sign * high, **band))
         names.append("paired standard error")
     least = np.nanmin(found.scores)
@@ -167,7 +167,7 @@ def plot_validation(model: Any, *, ax: Axes | None = None) -> Axes:
 
 def _about_scores(found: Validation) -> tuple[int, str]:
     """The sign that gives a scorer's own values back, and the name of the axis."""
-    if scoring := getattr(found, "scoring", None):
+    if scoring := found.scoring:
         is_loss = scoring.startswith("neg_")
         return 1 if is_loss else -1, f"held-out {scoring.removeprefix('neg_').replace('_', ' ')}"
     names = {"cv": "held-out loss", "custom": "criterion"}
@@ -234,8 +234,7 @@ def plot_convergence(model: Any, *, residuals: bool = False, ax: Axes | None = N
         ]
         if proven := [(s.seconds, s.lower_bound) for s in steps if s.lower_bound is not None]:
             times, bounds = np.transpose(proven)
-            style = {"where": "post", "color": "black", "linestyle": "--", "marker": "_"}
-            lines += ax.step(times, np.maximum.accumulate(bounds), **style)
+            lines += ax.step(times, np.maximum.accumulate(bounds), "k--_", where="post")
             names.append("lower bound")
             ax.set_title(f"{result.status}, with a gap of {result.gap or 0:.3%}", **_REMARK)
         ax.set(xlabel="seconds", ylabel="best objective")
@@ -255,7 +254,7 @@ def plot_stability(stability: Stability, *, most: int = 20, ax: Axes | None = No
     size = _name_rows(ax, [_label(name) for name in stability.names[order]])
     ax.bar_label(bars, [f"{share:.0%}" for share in shares], padding=3, fontsize=size)
     ax.margins(y=0.01)
-    _say_if_partial(ax, most, np.count_nonzero(stability.frequencies), "features ever chosen")
+    _say_if_partial(ax, most, int(np.count_nonzero(stability.frequencies)), "features ever chosen")
     ax.set(
         xlim=(0, 1), xlabel=f"chosen in {stability.n_subsamples} subsamples, with k = {stability.k}"
     )

@@ -164,3 +164,14 @@ def test_summaries_keep_names_as_text(fitted):
     for text in (str(model.result_), model.result_._repr_html_()):
         assert f"{model.result_.objective:.8g}" in text
         assert "optimal" in text
+
+
+@pytest.mark.parametrize(
+    ("scoring", "sign", "label"),
+    [("r2", -1, "held-out r2"), ("neg_mean_absolute_error", 1, "held-out mean absolute error")],
+)
+def test_a_scorer_is_drawn_in_its_own_terms(fitted, ax, scoring, sign, label):
+    model = psfit.SparseRegressorCV(l2s=0, scoring=scoring).fit(*fitted[:2])
+    assert plots.plot_validation(model, ax=ax).get_ylabel().startswith(label)
+    assert_allclose(ax.lines[0].get_ydata(), sign * model.validation_.scores[0])
+    assert ax.lines[1].get_ydata()[0] > 0
