@@ -84,7 +84,7 @@ def test_a_notebook_shows_the_features_as_text(awkward):
 def test_a_notebook_shortens_a_large_model():
     rng = np.random.default_rng(0)
     model = psfit.SparseRegressor(70).fit(rng.normal(size=(99, 70)), rng.normal(size=(99, 20)))
-    html = model._repr_html_()
+    html = model._repr_html_().partition("</div>")[0]  # what is above the diagram
     assert "71 rows by 20; summary() shows them all" in html
     assert all(f">{name}</t" in html for name in ("x0", "x69", "(intercept)", "y0"))
     assert not any(f">{name}</t" in html for name in ("x35", "y19"))
