@@ -184,9 +184,7 @@ def _chosen(ready: Training, choice: Choice, groups: Any) -> tuple[Validation, S
     else:
         path = paths[l2s.index(validation.l2)]
     exact = _ROUNDING * problem.null_objective
-    first = next(
-        (ks[i] for i, each in enumerate(path) if each.result.objective <= exact), None
-    )
+    first = next((ks[i] for i, each in enumerate(path) if each.result.objective <= exact), None)
     if choice.name != "cv" and first is not None and first < validation.k:
         notes.append(
             f"k = {first} already fits almost exactly, so the larger k = {validation.k} may only "
