@@ -15,7 +15,7 @@ from psfit.io.table import Table, Text
 from psfit.problems.losses import LOSSES
 
 # The options that name a column with a job other than being a feature.
-_ROLES = ("sample_weight", "offset", "event", "strata", "clients", "fold_groups")
+_ROLES = ("sample_weight", "offset", "event", "strata", "entry", "clients", "fold_groups")
 # With more classes than this, and one for every other row, a text target is an identifier.
 _FEW_CLASSES = 20
 
@@ -23,16 +23,17 @@ _FEW_CLASSES = 20
 def require_roles(args: Namespace) -> None:
     """The options that name columns agree with each other."""
     roles = _role_columns(args)
-    if both := sorted({*args.include, *roles} & set(args.exclude)):
+    if both := sorted({*args.include, *args.unpenalized, *roles} & set(args.exclude)):
         raise ValueError(f"column {both[0]!r} is in --exclude, so no other option can use it")
-    if args.columns and (unlisted := [name for name in args.include if name not in args.columns]):
-        raise ValueError(f"column {unlisted[0]!r} is in --include, so it must be in --columns too")
+    for flag, forced in (("--include", args.include), ("--unpenalized", args.unpenalized)):
+        if args.columns and (unlisted := [name for name in forced if name not in args.columns]):
+            raise ValueError(f"column {unlisted[0]!r} is in {flag}, so it must be in --columns too")
     if len(set(roles)) < len(roles):
         raise ValueError("two options name the same column, but each needs its own")
     if args.loss and (args.loss == "cox") != bool(args.event):
         raise ValueError("--loss cox and --event go together")
-    if (args.strata or args.ties) and not args.event:
-        raise ValueError("--strata and --ties need --event")
+    if (args.strata or args.entry or args.ties or args.unpenalized) and not args.event:
+        raise ValueError("--strata, --entry, --ties and --unpenalized need --event")
 
 
 def read_data(
@@ -72,7 +73,7 @@ def read_data(
         if LOSSES[loss].classifies and len(values) > most:
             some = ", ".join(f"{value!r:.30}" for value in values[:3].tolist())
             raise ValueError(f"{target!r} has too many values to be classes: {some}, ...")
-        if args.offset and (args.event or LOSSES[loss].classifies):
+        if args.offset and LOSSES[loss].classifies:
             raise ValueError(f"--offset does not apply to the {loss} loss")
         given = {role: _role(share.aside, role, getattr(args, role, None)) for role in _ROLES}
         given["groups"] = given.pop("fold_groups")
@@ -94,6 +95,7 @@ def read_data(
         **given,
         target=target,
         offset_name=args.offset,
+        strata_name=args.strata,
         origin=share.origin,
         n_dropped=share.dropped,
     )

@@ -90,6 +90,9 @@ def _shared_options(parser: argparse.ArgumentParser, about_k: str) -> argparse._
     data.add_argument(
         "--strata", metavar="COLUMN", help="for Cox's model: groups with their own baseline"
     )
+    data.add_argument(
+        "--entry", metavar="COLUMN", help="for Cox's model: when each row came under observation"
+    )
     columns(data, "--columns", "the only columns to choose from")
     columns(data, "--exclude", "columns to leave out")
     columns(data, "--text", "columns to treat as categories although they hold numbers")
@@ -144,6 +147,7 @@ def _shared_options(parser: argparse.ArgumentParser, about_k: str) -> argparse._
         help="let the ridge act in the columns' own units",
     )
     columns(model, "--include", "columns that are always in the model; they count towards k")
+    columns(model, "--unpenalized", "for Cox's model: as --include, but without the ridge")
     model.add_argument(
         "--reference",
         action="append",
@@ -292,3 +296,18 @@ def _predict_options(parser: argparse.ArgumentParser) -> None:
     _file_options(parser)
     parser.add_argument("--proba", action="store_true", help="add each class's probability")
     parser.add_argument("--out", metavar="FILE.csv", help="write here instead of standard output")
+    curves = parser.add_argument_group("for Cox's model")
+    curves.add_argument(
+        "--times",
+        nargs="+",
+        action="extend",
+        default=[],
+        type=float,
+        metavar="TIME",
+        help="add the chance of lasting beyond each of these",
+    )
+    curves.add_argument("--median", action="store_true", help="add the median survival time")
+    curves.add_argument("--strata", metavar="COLUMN", help="each row's (default: as in the fit)")
+    curves.add_argument(
+        "--entry", metavar="COLUMN", help="a time until which each row is known to have lasted"
+    )

@@ -8,6 +8,7 @@ from io import StringIO
 
 import numpy as np
 
+from psfit.cli.curves import curve_columns, curves
 from psfit.cli.reading import reading_of
 from psfit.cli.terminal import note, spreadsheet_safe
 from psfit.comm.base import Communicator
@@ -39,7 +40,7 @@ def run(args: Namespace) -> int:
     files = files_in(args.data)
     if args.out:
         require_writable(args.out, sparing=[*files, args.model])
-    scores, complete = _scores(model, files, args)
+    scores, table, complete = _scores(model, files, args)
 
     on_terminal = not args.out and sys.stdout.isatty()
     names = list(map(str, model.outputs or (() if model.classes is None else model.classes)))
@@ -58,6 +59,9 @@ def run(args: Namespace) -> int:
     if args.proba:
         header += [f"p({name})" for name in names]
         columns += np.exp(model.log_probabilities(scores)).T.tolist()
+    for name, values in curves(model, scores, table, args).items():
+        header.append(name)
+        columns.append(values.tolist())
     text = StringIO()
     predicted, blank = zip(*columns, strict=True), [""] * len(header)
     rows = (next(predicted) if known else blank for known in complete.tolist())
@@ -69,8 +73,8 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _scores(model: Model, files: list[str], args: Namespace) -> tuple[Floats, Mask]:
-    """The linear predictor of each row that is complete, and which rows those are."""
+def _scores(model: Model, files: list[str], args: Namespace) -> tuple[Floats, Table, Mask]:
+    """The linear predictor and the cells of each row that is complete, and which rows those are."""
     encoding, result = model.encoding, model.result
     if args.missing == "impute" and len(model.chosen) and not encoding.origin.fills:
         raise ValueError(f"{args.model} has no values to impute: fit it with --missing impute")
@@ -92,14 +96,20 @@ def _scores(model: Model, files: list[str], args: Namespace) -> tuple[Floats, Ma
         if isinstance(offset := table.cells(model.offset), Text):
             raise ValueError(f"the offset, column {model.offset!r}, is not numeric")
         scores += offset[:, None]
-    return scores[:, 0] if scores.shape[1] == 1 else scores, complete
+    return scores[:, 0] if scores.shape[1] == 1 else scores, table, complete
 
 
 def _columns_used(model: Model, files: list[str], args: Namespace) -> Table:
     """Only those that the model needs, under its own names for them."""
-    encoding, reading, offset = model.encoding, reading_of(args), [*filter(None, [model.offset])]
+    encoding, reading, (aside, labels) = (
+        model.encoding,
+        reading_of(args),
+        curve_columns(model, args),
+    )
+    aside = list(dict.fromkeys([*filter(None, [model.offset]), *aside]))
     used = {index: encoding.input_name(index) for index in encoding.sources[model.chosen].tolist()}
     text = [name for index, name in used.items() if index in encoding.levels]
+    text += [name for name in labels if name not in used.values()]
     kind, origin = reading.format or format_of(files[0], reading.encoding), encoding.origin
     if kind in WRITTEN and not reading.na_values and reading.default_na:
         reading = replace(reading, na_values=origin.na_values, default_na=origin.default_na)
@@ -109,7 +119,7 @@ def _columns_used(model: Model, files: list[str], args: Namespace) -> Table:
         last = max((int(x[1:]) for x in encoding.names or () if is_numbered(x)), default=None)
         width = encoding.n_inputs if last is None else last + 1 - (first or 0)
         reading = replace(reading, first_index=first, n_features=width)
-    wanted = [*used.values(), *offset]
+    wanted = [*used.values(), *aside]
     source = open_source(
         args.data, Communicator(), reading, wanted=wanted, text=text, every_row=True
     )
@@ -121,8 +131,8 @@ def _columns_used(model: Model, files: list[str], args: Namespace) -> Table:
         own, theirs = encoding.needed(model.chosen, offered)
     if reading.columns and (unlisted := [name for name in theirs if name not in offered]):
         raise ValueError(f"the model needs the column {unlisted[0]!r}, which is not in --columns")
-    offset = [name for name in offset if name not in own]
-    table = read_columns(source.counting(origin, theirs), Names([*theirs, *offset]))
+    aside = [name for name in aside if name not in own]
+    table = read_columns(source.counting(origin, theirs), Names([*theirs, *aside]))
     for message in source.all_notes([table.names]):
         note(message)
-    return table.renamed(Names([*own, *offset]))
+    return table.renamed(Names([*own, *aside]))

@@ -38,6 +38,7 @@ def settings_of(args: Namespace, loss: str, k: int) -> Settings:
         fit_intercept=args.fit_intercept and loss != "cox",
         standardize=args.standardize,
         include=args.include or None,
+        unpenalized=args.unpenalized or None,
         bounds=(args.lower, args.upper) if bounded else None,
         reference=_references(args.reference) or None,
         missing=args.missing,

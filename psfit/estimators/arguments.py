@@ -22,6 +22,7 @@ from psfit.kernels.arrays import STORED_TYPES, is_sparse
 from psfit.kernels.device import is_on_gpu
 
 _FLOATS = np.float64, np.float32
+_NUMBERS = "sample_weight", "offset", "entry"
 
 
 def data_of(
@@ -61,7 +62,7 @@ def data_of(
         X,
         y,
         **{
-            name: (numbers_of if name in ("sample_weight", "offset") else labels_of)(values)
+            name: (numbers_of if name in _NUMBERS else labels_of)(values)
             for name, values in by_row.items()
         },
         names=None if names is None else names.tolist(),
@@ -165,19 +166,22 @@ def _by_position(settings: Settings, columns: pd.Index) -> list[str]:
     if isinstance(settings.group_limits, tuple | list) and settings.group_limits:
         by_column["group_limits[0]"] = settings.group_limits[0]
     notes = misaligned(columns, _indexes(by_column), "columns")
-    items = [] if settings.include is None else as_list(settings.include)
+    for name in ("include", "unpenalized"):
+        notes += _ambiguous(name, getattr(settings, name), columns)
+    return notes
+
+
+def _ambiguous(argument: str, given: Any, columns: pd.Index) -> list[str]:
+    items = [] if given is None else as_list(given)
     if not (positions := [x for x in items if isinstance(x, int) and 0 <= x < len(columns)]):
-        return notes
+        return []
     labels = columns.tolist()
     places = {label: place for place, label in enumerate(labels)}
     # If the names and the positions pick the same columns, it does not matter which were meant.
     named = {item: places.get(item, item) for item in positions}
-    return (
-        notes
-        + [
-            f"{item} in include is ambiguous: it is taken as the position of column "
-            f"{labels[item]!r:.60}, and not as a name. To go by name, make the names strings"
-            for item, place in named.items()
-            if place not in named
-        ][:1]
-    )
+    return [
+        f"{item} in {argument} is ambiguous: it is taken as the position of column "
+        f"{labels[item]!r:.60}, and not as a name. To go by name, make the names strings"
+        for item, place in named.items()
+        if place not in named
+    ][:1]

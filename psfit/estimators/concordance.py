@@ -6,14 +6,23 @@ from psfit.kernels.arrays import Floats, Indices
 
 
 def concordance(
-    risks: Floats, times: Floats, events: Floats, weights: Floats, strata: np.ndarray | None
+    risks: Floats,
+    times: Floats,
+    events: Floats,
+    weights: Floats,
+    strata: np.ndarray | None,
+    entry: Floats | None = None,
 ) -> float:
     """The weighted share of comparable pairs in which the higher risk has the earlier event.
 
     An event is comparable with each row of its stratum that lasts longer, or is censored at the
-    same time. Equal risks count half. Without any such pair the result is NaN.
+    same time, and has entered before. Equal risks count half. Without any such pair the result is
+    NaN. Each row with a weight must enter before its time.
     """
     stratum = np.zeros(len(risks), np.intp) if strata is None else _ranks(strata)
+    if entry is not None:  # until it enters, a censored twin of opposite weight cancels a row
+        risks, stratum, times = np.tile(risks, 2), np.tile(stratum, 2), np.append(times, entry)
+        events, weights = np.append(events, 0 * events), np.append(weights, -weights)
     keys = 2 * (stratum * len(risks) + _ranks(times)) + (events == 0)
     order = np.argsort(keys)
     keys, stratum, ranks, weights = (
@@ -25,10 +34,12 @@ def concordance(
     dead = np.flatnonzero(events[order])
     first = np.searchsorted(keys, keys[dead], side="right")
     last = np.searchsorted(stratum, stratum[dead], side="right")
-    before = np.append(0, np.cumsum(weights))
+    before, rows = (np.append(0, np.cumsum(part)) for part in (weights, np.sign(weights)))
+    if not weights[dead] @ (rows[last] - rows[first]):  # weights may cancel only to rounding
+        return np.nan
     pairs = weights[dead] @ (before[last] - before[first])
     right = weights[dead] @ _weight_below(ranks, weights, ranks[dead], first, last)
-    return float(right / pairs) if pairs else np.nan
+    return float(right / pairs)
 
 
 def _ranks(values: np.ndarray) -> Indices:

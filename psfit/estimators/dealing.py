@@ -86,7 +86,7 @@ def _with_all_rows(ready: Training) -> Training | None:
         return None
     driver.control = replace(driver.control, seed=comm.broadcast(driver.control.seed))
     whole, target = copy.copy(ready), ready.target
-    by_row = ("y", "weights", "offset", "times", "strata", "codes")
+    by_row = ("y", "weights", "offset", "times", "entry", "strata", "codes")
     blocks, *columns = zip(*comm.collect((X, *(getattr(target, n) for n in by_row))), strict=True)
     joined: dict[str, Any] = {
         name: None if parts[0] is None else np.concatenate(parts, -1)

@@ -37,7 +37,7 @@ def identity_of(ready: Training) -> dict[str, Any]:
     target, settings = ready.target, stored(ready.settings)
     solver: Any = ready.settings.solver_object()
     vectors = [target.weights, *np.atleast_2d(target.y), target.offset]
-    vectors += [target.times, target.strata, target.clients]
+    vectors += [target.times, target.strata, target.clients, target.entry]
     heights = ready.comm.by_shard(len(target.weights))[0]
     identity = {
         "the number of rows": sum(heights),

@@ -12,7 +12,7 @@ import pandas as pd
 from psfit.comm.base import Communicator
 from psfit.comm.grid import GridCommunicator
 from psfit.estimators.gpu_input import on_host
-from psfit.estimators.targets import Data, checked_target, has_names, survival_columns
+from psfit.estimators.targets import Data, checked_target, has_names, one_per_row, survival_columns
 from psfit.io.gaps import Gaps, dropped_notes, imputed_notes
 from psfit.io.inspection import lost_censoring
 from psfit.io.missing import Fills, filled
@@ -21,7 +21,7 @@ from psfit.io.on_disk import OnDisk
 from psfit.io.table import Places, Table, is_missing
 from psfit.kernels.arrays import Floats, Indices, Mask, is_sparse
 
-_BY_ROW = "sample_weight", "offset", "strata", "clients", "groups"
+_BY_ROW = "sample_weight", "offset", "strata", "entry", "clients", "groups"
 
 
 def completed(data: Data, missing: str, comm: Communicator, *, survival: bool) -> Data:
@@ -87,6 +87,25 @@ def scored_rows(
     y = checked_target(y, len(scores))
     kept = _usable(y, by_row, missing, survival)[1] & ~_lacking(scores)
     return tuple(_rows(values, kept) for values in (scores, y, *by_row.values()))
+
+
+def with_gaps(missing: str, name: str, values: Any, n_rows: int) -> Floats:
+    """`one_per_row` for rows to predict, with NaN where `missing` drops one."""
+    gaps = pd.isna(values) & (missing == "drop")
+    numbers = one_per_row(name, np.where(gaps, 0, values), n_rows)
+    return np.where(gaps, np.nan, numbers)
+
+
+def plus_offset(missing: str, eta: Floats, offset: Any, *, needed: bool) -> Floats:
+    """The scores of rows to predict. An offset is `needed` if the fit had one."""
+    if offset is not None:
+        return (eta.T + with_gaps(missing, "offset", offset, len(eta))).T
+    if needed:
+        raise ValueError(
+            "the model was fitted with an offset, so pass one; offset=0 is none. GridSearchCV "
+            "passes it to `score` only after sklearn.set_config(enable_metadata_routing=True)"
+        )
+    return eta
 
 
 def blanked(labels: np.ndarray, scores: Floats) -> np.ndarray:

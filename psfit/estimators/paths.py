@@ -51,10 +51,11 @@ def sizes_of(
     ready: Training, problem: Problem, ks: list[int], l2: float, results: list[Compact]
 ) -> Sizes:
     """A path's results as models."""
+    baselines = ready.baselines(problem, results)
     template = ready.model(results[0].whole())
     spreads = 1 / np.where(problem.factor > 0, problem.factor, np.inf)
     results = [Compact.of(ready.reported(each.whole())) for each in results]
-    return Sizes(ks, l2, results, template, ready.forced, spreads)
+    return Sizes(ks, l2, results, template, ready.forced, spreads, baselines)
 
 
 def path_of(ready: Training, ks: Any, l2: float) -> Sizes:

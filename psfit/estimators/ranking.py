@@ -8,7 +8,7 @@ import numpy as np
 from psfit.estimators.training import Training
 from psfit.io.model_file import Model
 from psfit.problems.checks import require_integer
-from psfit.solvers.result import Result, relative_gap
+from psfit.solvers.result import Compact, Result, relative_gap
 from psfit.solvers.runners_up import runners_up
 from psfit.solvers.summary import Summary
 
@@ -68,7 +68,9 @@ def ranking_of(
     problem = ready.problem(k, l2)
     results, cut = runners_up(ready.solver, problem, comm, ready.driver, int(n_best), first)
     ready.require_feasible(results[0])
-    models = [ready.model(result) for result in results]
+    baselines = ready.baselines(problem, list(map(Compact.of, results)))
+    pairs = zip(results, baselines, strict=True)
+    models = [replace(ready.model(result), baseline=baseline) for result, baseline in pairs]
     own = {"k": int(k), "l2": float(l2)}
     models = [replace(model, settings=model.settings | own) for model in models]
     notes = list(dict.fromkeys(message for result in results for message in result.warnings))

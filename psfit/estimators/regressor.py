@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
@@ -12,14 +11,13 @@ from psfit.comm.base import Communicator
 from psfit.comm.grid import GridCommunicator, connect_any
 from psfit.estimators.base import SparseLinearModel, keep
 from psfit.estimators.gram_rows import rows_of
-from psfit.estimators.incomplete import scored_rows
+from psfit.estimators.incomplete import plus_offset, scored_rows
 from psfit.estimators.settings import Settings, require_loss
 from psfit.estimators.targets import (
     Data,
     checked_target,
     checked_weights,
     finite_numbers,
-    one_per_row,
 )
 from psfit.estimators.training import Resources
 from psfit.kernels.arrays import Floats
@@ -99,17 +97,8 @@ class Regression(RegressorMixin, SparseLinearModel):
         return float(np.mean([1 - left / whole if whole else not left for left, whole in pairs]))
 
     def _mean(self, eta: Floats, offset: Any) -> Floats:
-        if offset is not None:
-            offset = self._numbers(offset)
-            gaps = pd.isna(offset) & (self.missing == "drop")
-            offset = one_per_row("offset", np.where(gaps, 0, offset), len(eta))
-            eta = (eta.T + np.where(gaps, np.nan, offset)).T
-        elif self._model.offset:
-            raise ValueError(
-                "the model was fitted with an offset, so pass one; offset=0 is none. GridSearchCV "
-                "passes it to `score` only after sklearn.set_config(enable_metadata_routing=True)"
-            )
-        return self._model.mean(eta)
+        offset, needed = None if offset is None else self._numbers(offset), bool(self._model.offset)
+        return self._model.mean(plus_offset(self.missing, eta, offset, needed=needed))
 
     def _inputs(
         self, X: Any, y: Any, comm: Communicator, by_row: dict[str, Any]

@@ -58,6 +58,7 @@ class Settings:
     standardize: bool = True
     feature_groups: Any = None
     include: Any = None
+    unpenalized: Any = None
     bounds: Any = None
     constraints: Any = None
     group_limits: Any = None
@@ -111,6 +112,7 @@ class Settings:
         """The arguments in terms of the columns of the design matrix."""
         limits = self._limits(encoding.n_inputs)
         by_label = Limits.of(self.group_limits, encoding.n_inputs)
+        unpenalized = self._columns("unpenalized", encoding)
         return Specification(
             loss=loss,
             fit_intercept=bool(self.fit_intercept),
@@ -118,7 +120,8 @@ class Settings:
             groups=self._group_labels(encoding),
             bounds=None if limits is None else limits[:, encoding.sources],
             names=None if encoding.levels else encoding.names,
-            forced=self._forced_columns(encoding),
+            forced=sorted({*self._columns("include", encoding), *unpenalized}),
+            unpenalized=unpenalized,
             redundant=range(encoding.n_reported, len(encoding.sources)),
             linear=self._linear(encoding, n_outputs),
             limits=by_label and by_label.take(encoding.sources),
@@ -149,11 +152,13 @@ class Settings:
                 raise ValueError(f"reference: {name!r} has no level {level!r}, only {own!r:.200}")
             levels[index] = [level, *(other for other in own if other != level)]
         limits, symmetric, notes = self._limits(encoding.n_inputs), [], []
+        unpenalized = self._inputs("unpenalized", encoding)
         for index, own in levels.items():
             name = encoding.input_name(index)
             low, high = (-np.inf, np.inf) if limits is None else limits[:, index]
             if -low == high == np.inf:
-                symmetric += [index] * (len(own) > 2)  # of two levels, neither is special
+                # Of two levels, or without a ridge, none is special.
+                symmetric += [index] * (len(own) > 2 and index not in unpenalized)
             elif len(own) > 1 + (-low == high) and not (name in named or name in ordered):
                 notes.append(
                     f"the bounds on {name!r} limit each level's difference from the reference "
@@ -205,12 +210,17 @@ class Settings:
             encoding.sources
         ]
 
-    def _forced_columns(self, encoding: Encoding) -> list[int]:
-        """The columns of the design matrix that `include` names."""
-        inputs = []
-        for item in [] if self.include is None else as_list(self.include):
+    def _columns(self, argument: str, encoding: Encoding) -> list[int]:
+        """The columns of the design matrix that `include` or `unpenalized` names."""
+        inputs = self._inputs(argument, encoding)
+        return np.flatnonzero(np.isin(encoding.sources, inputs)).tolist() if inputs else []
+
+    def _inputs(self, argument: str, encoding: Encoding) -> list[int]:
+        """The raw columns behind `_columns`."""
+        inputs, items = [], getattr(self, argument)
+        for item in [] if items is None else as_list(items):
             if isinstance(item, str) and (encoding.names is not None or item in encoding.inputs):
-                require_columns([item], encoding.inputs, "include: column")
+                require_columns([item], encoding.inputs, f"{argument}: column")
                 item = encoding.inputs.index(item)
             if (
                 isinstance(item, bool)
@@ -218,11 +228,11 @@ class Settings:
                 or not 0 <= item < encoding.n_inputs
             ):
                 raise ValueError(
-                    f"include must hold column names of a data frame, or positions from 0 to "
+                    f"{argument} must hold column names of a data frame, or positions from 0 to "
                     f"{encoding.n_inputs - 1}, not {item!r}"
                 )
             inputs.append(item)
-        return np.flatnonzero(np.isin(encoding.sources, inputs)).tolist() if inputs else []
+        return inputs
 
 
 class UnloadedLoss(Loss):

@@ -1,13 +1,14 @@
 """The sizes that a user asks for, and the results for them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from psfit.estimators.training import Training
+from psfit.io.baseline import Baseline
 from psfit.io.model_file import Model
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.checks import require_integer
@@ -29,6 +30,8 @@ class Sizes:
     forced: Indices
     #: Each column's standard deviation.
     spreads: Floats
+    #: One for each size, except in what an earlier release pickled.
+    baselines: Sequence[Baseline | None] = ()
 
     def model(self, index: int) -> Model:
         """The model of one size."""
@@ -37,7 +40,8 @@ class Sizes:
         result = replace(compact.whole(), **{name: getattr(like.result, name) for name in measured})
         chosen = np.union1d(compact.rows, self.forced)
         settings = like.settings | {"k": self.ks[index], "l2": self.l2}
-        return replace(like, chosen=chosen, settings=settings, result=result)
+        baseline = self.baselines[index] if self.baselines else None
+        return replace(like, chosen=chosen, settings=settings, result=result, baseline=baseline)
 
     def warnings(self) -> list[str]:
         """Each warning of any size, once. Constraints are expected to rule out the smallest."""

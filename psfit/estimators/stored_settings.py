@@ -24,7 +24,7 @@ from psfit.problems.losses import Huber, Loss
 def stored(settings: Settings) -> dict[str, Any]:
     """The arguments as JSON values, which `restored` turns back."""
     values = {field.name: plain(getattr(settings, field.name)) for field in fields(settings)}
-    for name in ("feature_groups", "include"):
+    for name in ("feature_groups", "include", "unpenalized"):
         values[name] = None if values[name] is None else as_list(values[name])
     values["reference"] = settings.references() or None
     if settings.bounds is not None:

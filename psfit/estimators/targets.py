@@ -10,7 +10,8 @@ import numpy as np
 from psfit.comm.base import Communicator
 from psfit.io.encoding import Origin
 from psfit.io.on_disk import OnDisk
-from psfit.io.table import Places, Table
+from psfit.io.table import Places, Table, level_name
+from psfit.io.times import in_days
 from psfit.kernels.arrays import Floats, Indices, Mask
 from psfit.problems.checks import non_finite_message
 from psfit.problems.losses import Cox, Loss
@@ -30,14 +31,16 @@ class Data:
     sample_weight: Any = None
     offset: Any = None
     strata: Any = None
+    entry: Any = None
     clients: Any = None
     #: Labels for a splitter of folds.
     groups: Any = None
-    #: The names of a matrix's columns, of y, of each of its outputs, and of the offset.
+    #: The names of a matrix's columns, of y, of each of its outputs, the offset and the strata.
     names: list[str] | None = None
     target: str | None = None
     outputs: list[str] | None = None
     offset_name: str | None = None
+    strata_name: str | None = None
     origin: Origin = field(default_factory=Origin)
     #: The labels of a data frame's columns, which unlike `names` need not be strings.
     labels: Any = None
@@ -75,8 +78,10 @@ class Target:
     #: The names of the outputs or labels, if y was a matrix.
     outputs: list[str] | None = None
     times: Floats | None = None
-    #: Labels, and once `agreed` their numbers.
+    entry: Floats | None = None
+    #: Labels, and once `agreed` their positions among the `strata_labels`.
     strata: np.ndarray | None = None
+    strata_labels: list[str] | None = None
     #: A number for each row's client, among this rank's.
     clients: Indices | None = None
     #: The sorted labels, and each row's position among them.
@@ -93,9 +98,9 @@ class Target:
             return target
         if isinstance(loss, Cox):
             times, events = times_and_events(y)
-            return replace(
-                target, y=events, times=times, strata=checked_labels("strata", data.strata, n_rows)
-            )
+            entry = None if data.entry is None else one_per_row("entry", data.entry, n_rows)
+            strata = checked_labels("strata", data.strata, n_rows)
+            return replace(target, y=events, times=times, entry=entry, strata=strata)
         y, outputs = finite_numbers("y", y.T), None
         if y.ndim == 2:
             outputs = data.outputs or [f"y{index}" for index in range(len(y))]
@@ -111,6 +116,7 @@ class Target:
     def layout(self) -> dict[str, Any]:
         """What must be alike on all ranks."""
         given = {"offset": self.offset, "strata": self.strata, "clients": self.clients}
+        given["entry"] = self.entry
         return {f"the use of {name}": value is not None for name, value in given.items()} | {
             "the list of outputs of y": self.outputs
         }
@@ -118,18 +124,20 @@ class Target:
     def by_name(self) -> dict[str, Any]:
         """The arrays over the rows."""
         parts = {"y": self.y, "time": self.times, "offset": self.offset, "strata": self.strata}
-        return {"sample_weight": self.weights, **parts}
+        return {"sample_weight": self.weights, **parts, "entry": self.entry}
 
     def agreed(self, comm: Communicator) -> "Target":
         """With classes and strata numbered alike on all ranks. Collective."""
         if isinstance(self.loss, Cox):
-            strata = np.zeros(len(self.y), np.intp)
+            strata, labels = np.zeros(len(self.y), np.intp), None
             if self.strata is not None:
-                strata = _codes(self.strata, distinct_values(self.strata, comm, None, "strata"))
+                known = distinct_values(self.strata, comm, None, "strata")
+                strata, labels = _codes(self.strata, known), spelled(known)
             if not comm.sum(np.array([self.weights @ self.y]))[0]:
                 with comm.agreed():
                     raise ValueError("y has no event, but a Cox model needs at least one")
-            return replace(self, loss=Cox(self.loss.ties, self.times, strata), strata=strata)
+            cox = Cox(self.loss.ties, self.times, strata, self.entry)
+            return replace(self, loss=cox, strata=strata, strata_labels=labels)
         if not self.loss.classifies:
             return self
         if self.outputs is not None:
@@ -224,6 +232,12 @@ def checked_labels(name: str, labels: Any, n_rows: int) -> np.ndarray | None:
         raise ValueError(f"{name} has shape {labels.shape}, but X has {n_rows} rows")
     require_labels(labels, name)
     return labels
+
+
+def spelled(labels: np.ndarray) -> list[str]:
+    """Labels as a table has its levels."""
+    labels = in_days(labels) if labels.dtype.kind in "mM" else labels
+    return list(map(level_name, labels.tolist()))
 
 
 def checked_clients(clients: Any, n_rows: int) -> Indices | None:

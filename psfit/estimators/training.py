@@ -1,20 +1,23 @@
 """One rank's rows, made ready for any number of fits. The estimators and the command share it."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.comm.grid import GridCommunicator
+from psfit.estimators.baselines import breslow
 from psfit.estimators.blocks import joined_columns
 from psfit.estimators.checkpoints import Checkpoint
+from psfit.estimators.late_entry import weights_at_risk
 from psfit.estimators.settings import Settings
 from psfit.estimators.stored_settings import stored
 from psfit.estimators.targets import Data, Target, class_weights, has_names
+from psfit.io.baseline import Baseline
 from psfit.io.encoding import Encoding
 from psfit.io.inspection import alike_levels, negative_times, suspect_numbers
 from psfit.io.model_file import LATER_SETTINGS, Model
@@ -35,7 +38,7 @@ from psfit.solvers.checkpoint import code_digest
 from psfit.solvers.driver import Control, Driver, Solver
 from psfit.solvers.each_output import EachOutput
 from psfit.solvers.meter import Meter
-from psfit.solvers.result import Result, Step
+from psfit.solvers.result import Compact, Result, Step
 
 _WITHOUT_FEATURES = ("null_theta", "null_objective", "null_gradient")
 _REMEDY = ". missing='drop' leaves such rows out, and missing='impute' fills them in"
@@ -97,10 +100,14 @@ class Training:
         progress = resources.progress if comm.rank == 0 else None
         self.driver = Driver(Control(settings.effort, seed, settings.time_limit, None, progress))
         with self.driver.phase("first pass"):
-            self.target = target.agreed(comm)
-            plain = Encoding(n_inputs, names, origin=data.origin)
             #: What the user should be told about the data.
             self.notes = list(data.notes)
+            if target.times is not None and target.entry is not None:
+                rows = target.weights, target.times, target.entry
+                weights, notes = weights_at_risk(*rows, settings.missing, data.places(), comm)
+                target, self.notes = replace(target, weights=weights), self.notes + notes
+            self.target = target.agreed(comm)
+            plain = Encoding(n_inputs, names, origin=data.origin)
             self.encoding, self.X = self._encoded(data.X, plain, target.weights > 0)
         with comm.agreed():
             n_outputs = len(self.target.y) if self.target.y.ndim > 1 else 1
@@ -192,10 +199,20 @@ class Training:
         if start is not None and start.shape == shape:
             start = self.padded(start)
             driver.control = replace(driver.control, start=start)
-        problem = partial(self.problem, settings.k, settings.l2)
+        problem = cache(partial(self.problem, settings.k, settings.l2))
         name = "fit" if start is None else f"fit from {digest(start)}"
         self.require_feasible(result := driver.solved(name, self.solver, problem, self.comm))
-        return self.model(result)
+        if self.target.times is None:
+            return self.model(result)
+        (baseline,) = self.baselines(problem(), [Compact.of(result)])
+        return replace(self.model(result), baseline=baseline)
+
+    def baselines(self, problem: Problem, results: Sequence[Compact]) -> list[Baseline | None]:
+        """The baseline hazard of each of a problem's results, or None unless it is Cox's."""
+        if self.target.times is None:
+            return [None] * len(results)
+        reported = [Compact.of(self.reported(each.whole())) for each in results]
+        return breslow(problem, results, reported, self.target, self._data.strata_name, self.comm)
 
     def require_feasible(self, result: Result) -> None:
         """Raise the result's own message if it has no model."""

@@ -212,6 +212,7 @@ class SparseCoxCV(Tuned, Survival):
         standardize: bool = True,
         feature_groups: Any = None,
         include: Any = None,
+        unpenalized: Any = None,
         bounds: Any = None,
         constraints: Any = None,
         group_limits: Any = None,
@@ -230,7 +231,16 @@ class SparseCoxCV(Tuned, Survival):
         keep(self, locals())
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, *, strata: Any = None, groups: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        strata: Any = None,
+        entry: Any = None,
+        offset: Any = None,
+        groups: Any = None,
     ) -> Self:
         """As `SparseCox.fit`. `groups` labels the rows, as GroupKFold needs."""
-        return self._fit(X, y, sample_weight=sample_weight, strata=strata, groups=groups)
+        by_row = {"strata": strata, "entry": entry, "offset": offset, "groups": groups}
+        return self._fit(X, y, sample_weight=sample_weight, **by_row)

@@ -10,6 +10,7 @@ import numpy as np
 
 from psfit.comm.base import Traffic
 from psfit.io.atomic import write_text
+from psfit.io.baseline import Baseline
 from psfit.io.encoding import Encoding, Origin
 from psfit.io.versions import header_of, require_version
 from psfit.kernels.arrays import Floats, Indices
@@ -21,7 +22,12 @@ from psfit.solvers.result import Result, Status
 FORMAT = "psfit-model"
 VERSION = 5
 #: The settings that came with version 5, and their defaults, at which they are not stored.
-LATER_SETTINGS = {"constraints": None, "group_limits": None, "shared_support": True}
+LATER_SETTINGS = {
+    "constraints": None,
+    "group_limits": None,
+    "shared_support": True,
+    "unpenalized": None,
+}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -45,6 +51,8 @@ class Model:
     result: Result
     #: False in a model from before dates and durations were counted in days.
     in_days: bool = True
+    #: A Cox model's.
+    baseline: Baseline | None = None
 
     def needed_origin(self) -> Origin:
         """The encoding's origin, without what it says of the columns that are not used."""
@@ -111,6 +119,8 @@ def write_model(model: Model, path: str | os.PathLike[str]) -> None:
         "in_days": model.in_days,
         "origin": {key: x for key, x in origin.items() if x or key not in ("units", "alleles")},
     }
+    if model.baseline:
+        document |= {"version": VERSION, "baseline": model.baseline.as_json()}
     try:
         document["checksum"] = _checksum(document)
         text = json.dumps(document, indent=1, allow_nan=False, default=_plain)
@@ -264,6 +274,7 @@ def _parse(document: dict[str, Any]) -> Model:
         settings=dict(document["settings"]),
         result=result,
         in_days=bool(document["in_days"]),
+        baseline=Baseline.from_json(document["baseline"]) if "baseline" in document else None,
     )
 
 

@@ -23,7 +23,7 @@ def encoded(
     for source in np.unique(encoding.sources[columns]).tolist():
         name, levels = encoding.input_name(source), encoding.levels.get(source)
         if levels:
-            changed[name] = text = _among_levels(table.cells(name), levels)
+            changed[name] = text = among_levels(table.cells(name), levels)
             if new := sorted(text.present() - set(levels)):
                 some = ", ".join(f"{level!r:.60}" for level in new[:5]) + ", ..." * (len(new) > 5)
                 messages.append(
@@ -43,7 +43,7 @@ def _digits(words: list[str]) -> list[str]:
     return digits if all(digits) else []
 
 
-def _among_levels(column: Column, levels: list[str]) -> Text:
+def among_levels(column: Column, levels: list[str]) -> Text:
     """Truth values and dates are words in one file and numbers in another: spell them as fitted."""
     text, numbers = Text.of(column), _digits(levels)
     if not numbers and not isinstance(column, Text) and None not in map(days_of, levels):

@@ -40,6 +40,8 @@ class Specification:
     bounds: Floats | None = None
     names: Sequence[str] | None = None
     forced: Sequence[int] = ()
+    #: Those of the forced columns that have no ridge.
+    unpenalized: Sequence[int] = ()
     #: Columns that the others and the intercept span, which only a ridge has a use for.
     redundant: Sequence[int] = ()
     #: By column, and in the user's units.
@@ -114,6 +116,7 @@ def build_problem(
         k = k if l2 or spec.linear else min(k, int(n_samples) + len(spec.forced))
         sparsity, bounds = _sparsity(spec, k, factor, q, l2)
     ridge_shape = np.repeat(np.ones(len(factor)) if spec.standardize else factor**2, q)
+    ridge_shape.reshape(-1, q)[list(spec.unpenalized)] = 0.0
     return Problem(
         local=local,
         features=design,
@@ -154,6 +157,8 @@ def _without_features(
     put, loss = design.device.put, spec.loss
     if offset is not None and isinstance(loss, Squared | Huber):
         y, offset = y - offset, None
+    if offset is not None and not loss.separable:  # a constant would only risk overflow
+        offset = offset - comm.sum(np.array([offset @ weights]))
     loss = loss.prepared(y, weights, comm)
     with np.errstate(over="ignore", invalid="ignore"):
         mean = comm.sum(np.atleast_1d(y @ weights))

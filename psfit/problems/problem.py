@@ -144,7 +144,7 @@ class Problem(ProblemSummary):
 
     def divergence(self) -> str | None:
         loss = self.local.loss
-        if not loss.may_diverge or self.ridge.any():
+        if not loss.may_diverge or self.ridge[self.sparsity.columns].all():
             return None
         if loss.classifies:
             return "separate the classes"

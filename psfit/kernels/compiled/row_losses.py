@@ -266,12 +266,19 @@ class Risks(Record):
     """`psfit.problems.losses.cox.RiskSets` for a chunk of all rows."""
 
     chunk: Chunk
-    #: For each row: its last step, and the step of its death. `n_steps` stands for none.
+    #: Whether a row enters late. If none does, the slots of the `Runs` are the steps.
+    late: int
+    #: For each row: its last slot in one run, and if `late` in another; and the step of its death.
     last: Integers
+    other_last: Integers
     death: Integers
-    n_steps: int
-    #: For each step: 0 if it is the first of a stratum and else 1, and the weight of its deaths.
+    #: For each slot: 0 if it is the first of a run and else 1, and if `late` its step and scratch.
+    n_slots: int
     follows: Vector
+    steps: Integers
+    slots: Vector
+    #: For each step, the weight of its deaths.
+    n_steps: int
     deaths: Vector
     n_terms: int
     step_of: Integers
@@ -288,16 +295,21 @@ class Risks(Record):
 
     @classmethod
     def of(cls, chunk: Chunk, sets: Any) -> "Risks":
-        size = len(sets.deaths)
-        follows, scratch = np.ones(size), np.empty((4, size + 1))
-        follows[sets.starts[:-1]] = 0.0
-        shared = ("last", "death", "deaths", "step_of", "gone", "mass")
+        size, runs = len(sets.deaths), sets.runs
+        follows, scratch = np.ones(runs.starts[-1]), np.empty((4, size + 1))
+        follows[runs.starts[:-1]] = 0.0
+        shared = ("death", "deaths", "step_of", "gone", "mass")
+        late = {"late": 1, "steps": runs.steps, "slots": np.empty(len(follows) + 1)}
         return cls(
             chunk=chunk,
+            last=runs.ends[0],
+            other_last=runs.ends[-1],
+            n_slots=len(follows),
+            **({} if runs.steps is None else late),
             n_steps=size,
             follows=follows,
             n_terms=len(sets.gone),
-            hazards=np.empty(len(sets.last)),
+            hazards=np.empty(len(sets.death)),
             squares=np.empty(len(sets.gone)),
             **{name: getattr(sets, name) for name in shared},
             **dict(zip(("at_risk", "dying", "to_risk", "to_dying"), scratch, strict=True)),
@@ -316,12 +328,23 @@ def _totals(risks: Risks, values: Vector) -> None:
     fill(risks.to_risk, 0.0, size + 1)
     fill(risks.to_dying, 0.0, size + 1)
     fill(dying, 0.0, size + 1)
-    for i in range(risks.chunk.n):
-        at_risk[last[i]] += values[i]
     if risks.n_terms > size:
         for i in range(risks.chunk.n):
             dying[death[i]] += values[i]
     total, follows = 0.0, risks.follows
+    if risks.late:
+        slots, steps, other_last = risks.slots, risks.steps, risks.other_last
+        fill(slots, 0.0, risks.n_slots + 1)
+        for i in range(risks.chunk.n):
+            slots[last[i]] += values[i]
+            slots[other_last[i]] += values[i]
+        for slot in range(risks.n_slots - 1, -1, -1):
+            total += slots[slot]
+            at_risk[steps[slot]] += total
+            total *= follows[slot]
+        return
+    for i in range(risks.chunk.n):
+        at_risk[last[i]] += values[i]
     for step in range(size - 1, -1, -1):
         total += at_risk[step]
         at_risk[step], total = total, total * follows[step]
@@ -331,9 +354,18 @@ def _totals(risks: Risks, values: Vector) -> None:
 def _spread(risks: Risks, sign: float, out: Vector) -> None:
     """Add each row's hazard times `to_risk` over its steps, less `to_dying` at its death."""
     to_risk, to_dying, follows, total = risks.to_risk, risks.to_dying, risks.follows, 0.0
+    hazards, last, death = risks.hazards, risks.last, risks.death
+    if risks.late:
+        slots, steps, other_last = risks.slots, risks.steps, risks.other_last
+        for slot in range(risks.n_slots):
+            total = slots[slot] = total * follows[slot] + to_risk[steps[slot]]
+        slots[risks.n_slots] = 0.0
+        for i in range(risks.chunk.n):
+            reach = slots[last[i]] + slots[other_last[i]]
+            out[i] += sign * hazards[i] * (reach - to_dying[death[i]])
+        return
     for step in range(risks.n_steps):
         total = to_risk[step] = total * follows[step] + to_risk[step]
-    hazards, last, death = risks.hazards, risks.last, risks.death
     for i in range(risks.chunk.n):
         out[i] += sign * hazards[i] * (to_risk[last[i]] - to_dying[death[i]])
 
@@ -366,7 +398,7 @@ def risk_squares(risks: Risks) -> int:
     """`risk_means`, for ``product[0]`` as the product of `column` with itself."""
     chunk, hazards, at_risk, follows = risks.chunk, risks.hazards, risks.at_risk, risks.follows
     column, last, squares, total, mean = chunk.column, risks.last, risks.squares, 0.0, 0.0
-    if risks.n_terms == risks.n_steps:
+    if risks.n_terms == risks.n_steps and not risks.late:
         fill(at_risk, 0.0, risks.n_steps + 1)
         for i in range(chunk.n):
             at_risk[last[i]] += hazards[i] * column[i]

@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
-from psfit import kernels
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import LARGEST_EXPONENT, Floats, Indices
 from psfit.kernels.device import device_of
 from psfit.kernels.host import Device
 from psfit.problems.checks import require_choice
 from psfit.problems.losses.base import BuiltInLoss, Terms
+from psfit.problems.losses.runs import Runs, membership
 
 # Columns are made dense in batches of about this many entries on all ranks together.
 _BATCH_ENTRIES = 1 << 21
@@ -29,9 +28,11 @@ class Cox(BuiltInLoss):
     name = "cox"
     separable, may_diverge = False, True
 
-    def __init__(self, ties: str = "breslow", times: Any = None, strata: Any = None) -> None:
+    def __init__(
+        self, ties: str = "breslow", times: Any = None, strata: Any = None, entry: Any = None
+    ) -> None:
         require_choice("ties", ties, ("breslow", "efron"))
-        self.ties, self._times, self._strata = ties, times, strata
+        self.ties, self._rows = ties, (times, strata, entry)
         self._sets: RiskSets
 
     @property
@@ -41,13 +42,13 @@ class Cox(BuiltInLoss):
 
     def of_all_rows(self, comm: Communicator) -> "Cox":
         """The loss of a process that holds every rank's rows, in order. Collective."""
-        times, strata = zip(*comm.collect((self._times, self._strata)), strict=True)
-        return Cox(self.ties, np.concatenate(times), np.concatenate(strata))
+        columns = zip(*comm.collect(self._rows), strict=True)
+        return Cox(self.ties, *(None if x[0] is None else np.concatenate(x) for x in columns))
 
     def prepared(self, y: Floats, weights: Floats, comm: Communicator) -> "Cox":
-        ready = Cox(self.ties, self._times, self._strata)
+        ready = Cox(self.ties, *self._rows)
         dies = (y > 0) & (weights > 0)
-        ready._sets = RiskSets(self._times, self._strata, dies, weights, self.ties == "efron", comm)
+        ready._sets = RiskSets(*self._rows, dies, weights, self.ties == "efron", comm)
         return ready
 
     def terms(self, y: Floats, eta: Floats, weights: Floats) -> Terms:
@@ -70,7 +71,7 @@ class Cox(BuiltInLoss):
 
 
 class RiskSets:
-    """Who is at risk at each step.
+    """Who is at risk at each step: the rows of its stratum with ``entry < step <= time``.
 
     A step has one term in the likelihood under Breslow's rule. Under Efron's it has one for each
     death, with the share `gone` of the dying already out of the risk set.
@@ -80,6 +81,7 @@ class RiskSets:
         self,
         times: Floats,
         strata: Indices,
+        entry: Floats | None,
         dies: np.ndarray,
         weights: Floats,
         efron: bool,
@@ -88,23 +90,21 @@ class RiskSets:
         def everywhere(values: np.ndarray) -> np.ndarray:
             return np.unique(np.concatenate(comm.collect(np.unique(values[dies]))))
 
+        def keys_of(moments: Any) -> Indices:
+            return strata * (len(grid) + 1) + np.searchsorted(grid, moments, side="right")
+
         grid = everywhere(times)
-        keys = strata * (len(grid) + 1) + np.searchsorted(grid, times, side="right")
-        steps = everywhere(keys)
-        stratum = steps // (len(grid) + 1)
-        self.starts = np.flatnonzero(np.diff(stratum, prepend=-1, append=np.inf))
-        # A row is at risk from its stratum's first step to its own last, if there is one.
+        steps = everywhere(keys := keys_of(times))
+        #: Each step's stratum and time.
+        self.strata, self.times = steps // (len(grid) + 1), grid[steps % (len(grid) + 1) - 1]
+        first = np.searchsorted(steps, keys_of(-np.inf if entry is None else entry), side="right")
         last = np.searchsorted(steps, keys, side="right") - 1
-        counts = np.append(stratum, -1)[last] == strata
-        self._leaving, self._dying = (
-            sparse.csr_array(
-                (np.ones(rows.sum()), (last[rows], np.flatnonzero(rows))), (len(steps), len(keys))
-            )
-            for rows in (counts, dies)
-        )
-        #: Each row's last step, and that of its death; one past the steps stands for none.
-        self.last, self.death = (np.where(rows, last, len(steps)) for rows in (counts, dies))
-        self._reach, self._death = self._leaving.T.tocsr(), self._dying.T.tocsr()
+        starts = np.flatnonzero(np.diff(self.strata, prepend=-1, append=np.inf))
+        self.runs = Runs.of(first, last, first <= last, starts)
+        #: The step of each row's death; one past the steps stands for none.
+        self.death = np.where(dies, last, len(steps))
+        self._dying = membership(self.death[None], len(steps))
+        self._death = self._dying.T.tocsr()
         self.weights, self.died, self._efron = weights, weights * dies, efron
         self.own_deaths = self._dying @ weights
         self.deaths, tied = comm.sum(np.array([self.own_deaths, self._dying.sum(axis=1)]))
@@ -117,15 +117,19 @@ class RiskSets:
 
     def totals(self, values: Floats) -> tuple[Floats, Floats]:
         """Sums of (rows, q) `values` over all ranks' rows at risk, and dying, at each step."""
-        parts = [self._leaving @ values, *([self._dying @ values] if self._efron else [])]
+        parts = [self.runs.by_step(values), *([self._dying @ values] if self._efron else [])]
         sums = self._subgroup.sum(np.array(parts))
-        at_risk = kernels.running_totals(sums[0], self.starts, True)
-        return at_risk, sums[1] if self._efron else np.zeros_like(at_risk)
+        return sums[0], sums[1] if self._efron else np.zeros_like(sums[0])
 
     def spread(self, at_risk: Floats, dying: Floats) -> Floats:
         """For each row, `at_risk` summed over its steps, less `dying` at its own death."""
-        total = self._reach @ kernels.running_totals(at_risk, self.starts, False)
+        total = self.runs.by_row(at_risk)
         return total - self._death @ dying if self._efron else total
+
+    def baseline(self, eta: Floats) -> Floats:
+        """Breslow's estimate of each step's hazard where eta is zero."""
+        hazards = self.weights * np.exp(np.clip(eta, -LARGEST_EXPONENT, LARGEST_EXPONENT))
+        return self.deaths / self.totals(hazards[:, None])[0][:, 0]
 
     def by_step(self, values: Floats) -> Floats:
         """The sum of each step's terms."""

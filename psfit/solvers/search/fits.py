@@ -115,9 +115,10 @@ def report(
     if result.status == Status.OPTIMAL:  # however the search ended, it has missed nothing
         result.warnings.clear()
     if diverges:
+        remedy = "Give them a ridge too" if problem.ridge.any() else "Set l2 above 0"
         result.warnings.append(
             f"The chosen features {cause}, at least in part, so some coefficients "
-            "have no finite optimum and their size is arbitrary. Set l2 above 0."
+            f"have no finite optimum and their size is arbitrary. {remedy}."
         )
     return result
 
