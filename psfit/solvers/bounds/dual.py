@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from psfit.kernels.arrays import Floats
+from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.sparsity import Sparsity
 from psfit.solvers.bounds.nodes import Node, Verdict
 
@@ -54,5 +54,16 @@ class Minorant:
 
 def is_confined(curvature: Floats, sparsity: Sparsity) -> bool:
     """Whether every coefficient has curvature or finite bounds, as a dual bound needs."""
+    return not len(unconfined(curvature, sparsity))
+
+
+def unconfined(curvature: Floats, sparsity: Sparsity) -> Indices:
+    """The places of the coefficients that have neither."""
     boxed = False if sparsity.box is None else np.isfinite(sparsity.box).all(axis=0)
-    return bool(((curvature > 0) | boxed).all())
+    return np.flatnonzero(~((curvature > 0) | boxed))
+
+
+def unpenalized(curvature: Floats, sparsity: Sparsity) -> Indices:
+    """The forced ones among those, if a ridge holds others. They can be minimised out."""
+    places = unconfined(curvature, sparsity)
+    return places[(places < sparsity.starts[sparsity.n_forced]) & curvature.any()]

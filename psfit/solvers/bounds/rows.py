@@ -5,7 +5,7 @@ import numpy as np
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems import newton
 from psfit.problems.factor import Cholesky, Solve, damped_cholesky
-from psfit.solvers.bounds.dual import Minorant
+from psfit.solvers.bounds.dual import Minorant, unpenalized
 from psfit.solvers.bounds.nodes import Candidate, Coefficients
 from psfit.solvers.search.fits import refit
 from psfit.solvers.sums.local import Point
@@ -16,7 +16,10 @@ _KINK_WIDTH = 0.02
 
 
 class RowsObjective:
-    """See `Objective`. Only rank 0 holds one."""
+    """See `Objective`. Only rank 0 holds one.
+
+    The `unpenalized` coefficients are minimised out like intercepts, so S ignores their part of x.
+    """
 
     def __init__(self, sums: RowSums) -> None:
         problem = sums.problem
@@ -25,7 +28,9 @@ class RowsObjective:
         self.least, self.rounding = problem.least_objective, sums.tolerance(0.0)
         self.quadratic = problem.quadratic and problem.bounds is None
         self._width = _KINK_WIDTH if problem.smoothing else None
-        self._intercepts = problem.null_theta
+        self._unpenalized = unpenalized(self.curvature, self.sparsity)
+        #: The intercepts and the unpenalized coefficients, as last settled.
+        self._free = np.append(problem.null_theta, np.zeros(len(self._unpenalized)))
         self._last: tuple[bytes, Point, float, float] | None = None
         self._place_of = np.zeros(len(problem.ridge), np.intp)
         self._place_of[self.sparsity.columns] = np.arange(len(self.curvature))
@@ -50,21 +55,28 @@ class RowsObjective:
         columns = self.sparsity.columns
         self._sums.work.evaluation(len(columns))
         gradient = self._coordinator.sum("gradients", [point])[0, columns]
+        gradient[self._unpenalized] = 0.0
         return Minorant(below - float(gradient @ x), gradient, self.curvature)
 
     def hessian(self, x: Floats, places: Indices) -> Floats:
-        point, lead = self._settled(x, places)[0], self._lead
+        point, lead = self._settled(x, places)[0], len(self._free)
         size = len(point.theta)
         self._sums.work.product(size // 2, size)
         whole = self._coordinator.sum("derivatives", point, True)[1 + size :].reshape(size, size)
         factor = Cholesky(whole[:lead, :lead])
         coupling = factor.inverse_root() @ whole[factor.kept, lead:]
-        return whole[lead:, lead:] - coupling.T @ coupling
+        rest = whole[lead:, lead:] - coupling.T @ coupling
+        if len(rest) == len(places):
+            return rest
+        hessian, held = np.zeros((len(places),) * 2), ~np.isin(places, self._unpenalized)
+        hessian[np.ix_(held, held)] = rest
+        return hessian
 
     def fit(self, groups: Indices, start: Coefficients, cutoff: float) -> Candidate:
         ids, sums = self.sparsity.ids[groups], self._sums
         near = self.sparsity.clipped(start.dense(len(self.curvature)))[start.places]
-        point = Point(self.sparsity.columns[start.places], np.append(self._intercepts, near))
+        theta = np.append(self._free[: self._lead], near)
+        point = Point(self.sparsity.columns[start.places], theta)
         return self.candidate(refit(sums, ids, Fit(ids, point, np.inf), cutoff=cutoff))
 
     def candidate(self, fit: Fit) -> Candidate:
@@ -74,31 +86,44 @@ class RowsObjective:
         return Candidate(self.sparsity.locate(fit.ids), fit.objective, coef, fit.lower)
 
     def _settled(self, x: Floats, places: Indices) -> tuple[Point, float, float]:
-        """x with its best intercepts; S there; and the height of a tangent that is below S.
+        """x with its best free variables; S there; and the height of a tangent that is below S.
 
-        Intercepts are free, so a tangent that still slopes along one bounds nothing.
+        A tangent that still slopes along a free variable bounds nothing.
         """
-        key, lead = places.tobytes() + x[places].tobytes(), self._lead
+        free, lead = self._unpenalized, len(self._free)
+        places = places[~np.isin(places, free)] if len(free) else places
+        key = places.tobytes() + x[places].tobytes()
         if self._last and self._last[0] == key:
             return self._last[1:]
-        columns, sums, point = self.sparsity.columns[places], np.zeros(0), self._sums.null.point
+        columns = self.sparsity.columns[np.append(free, places)]
+        sums, point = np.zeros(0), self._sums.null.point
         self._sums.work.evaluation(len(places))
 
-        def evaluate(intercepts: Floats, _: bool) -> tuple[float, Floats, Solve]:
+        def evaluate(head: Floats, _: bool) -> tuple[float, Floats, Solve]:
             nonlocal sums, point
-            point = Point(columns, np.append(intercepts, x[places]), self._width)
-            self._sums.work.evaluation(0)
-            sums = self._coordinator.sum("in_intercepts", point)
+            point = Point(columns, np.append(head, x[places]), self._width)
+            sums = self._in_free(point)
             gradient, hessian = sums[2 : 2 + lead], sums[2 + lead :].reshape(lead, lead)
-            return sums[0], gradient, damped_cholesky(hessian, gradient, intercepts)
+            return sums[0], gradient, damped_cholesky(hessian, gradient, head)
 
         with np.errstate(over="ignore", invalid="ignore"):
             found = newton.minimise(
-                evaluate, self._intercepts, relative=1e-22, absolute=1e-15 * self.rounding
+                evaluate, self._free, relative=1e-22, absolute=1e-15 * self.rounding
             )
         level = found.converged and np.isfinite(sums).all()
         if level:
-            self._intercepts = point.theta[:lead]
+            self._free = point.theta[:lead]
         value = float(sums[0]) if np.isfinite(sums[0]) else np.inf
         self._last = key, point, value, value - float(sums[1]) if level else -np.inf
         return self._last[1:]
+
+    def _in_free(self, point: Point) -> Floats:
+        """S, a tangent's excess, and the gradient and Hessian in the free head of theta."""
+        size, lead = len(point.theta), len(self._free)
+        if lead == self._lead:
+            self._sums.work.evaluation(0)
+            return self._coordinator.sum("in_intercepts", point)
+        self._sums.work.product(size // 2, size)
+        sums = self._coordinator.sum("derivatives", point, True)
+        hessian = sums[1 + size :].reshape(size, size)[:lead, :lead]
+        return np.concatenate([[sums[0], 0.0], sums[1 : 1 + lead], hessian.ravel()])

@@ -13,7 +13,7 @@ from psfit.kernels.memory import bytes_in
 from psfit.problems.factor import LARGEST_FACTOR
 from psfit.problems.problem import Problem, ProblemSummary
 from psfit.solvers.bounds.constrained import ConstrainedObjective
-from psfit.solvers.bounds.dual import is_confined
+from psfit.solvers.bounds.dual import unconfined, unpenalized
 from psfit.solvers.bounds.nodes import Node
 from psfit.solvers.bounds.proof import better_of, has_gram, objective_for
 from psfit.solvers.bounds.rows import RowsObjective
@@ -136,7 +136,8 @@ def _start(sums: RowSums, searched: Result | None) -> Fit:
 
 def _require_bounds(problem: ProblemSummary) -> None:
     sparsity = problem.sparsity
-    confined = is_confined(problem.ridge[sparsity.columns], sparsity)
+    ridge = problem.ridge[sparsity.columns]
+    confined = len(unconfined(ridge, sparsity)) == len(unpenalized(ridge, sparsity))
     if confined or has_gram(problem) or not sparsity.has_choice(sparsity.k):
         return
     assert isinstance(problem, Problem)
