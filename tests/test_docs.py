@@ -58,6 +58,10 @@ def files(tmp_path, monkeypatch, request):
         write(tmp_path / "mice.bed")
         pd.DataFrame({"IID": IDS, "weight": y[: len(IDS)]}).to_csv("traits.txt", index=False)
         X[["age", "sex"]][: len(IDS)].assign(IID=IDS).to_csv("cages.txt", index=False)
+    if "trial.csv" in PAGES.get(request.node.callspec.id, ""):
+        trial = X.rename(columns={"age": "entry", "sex": "treated"})
+        trial = trial.assign(exit=X.age + 2000 / y, died=X.index % 4 > 0, site=X.index % 3)
+        trial.to_csv("trial.csv", index=False)
     np.save("X.npy", X)
     np.save("y.npy", y)
     for folder, table in {

@@ -118,6 +118,13 @@ def test_a_model_of_version_5_predicts_and_keeps_its_constraints():
     assert_equal((constraint.A, constraint.lb, constraint.ub), ([[1, 1, 1]], [-np.inf], [5]))
 
 
+def test_a_cox_model_of_version_5_has_its_curves():
+    model = psfit.load(STORED / "model-v5-cox.json")
+    assert (model.unpenalized, model.coef_[0]) == ([0], pytest.approx(np.log(2) / 2))
+    curves = model.predict_cumulative_hazard_function([[0], [1]], [0, 1, 9], strata=["a", "b"])
+    assert_allclose(curves, [[0, 1 / (2 + 2**0.5), 1 / (2 + 2**0.5) + 1 / (1 + 2**0.5)], [0, 0, 1]])
+
+
 def test_an_old_model_counts_durations_as_its_fit_did(tmp_path):
     psfit.save(psfit.load(STORED / "model-v3-dihoa.json"), tmp_path / "again.json")
     for path in (STORED / "model-v3-dihoa.json", tmp_path / "again.json"):

@@ -101,11 +101,8 @@ def _scores(model: Model, files: list[str], args: Namespace) -> tuple[Floats, Ta
 
 def _columns_used(model: Model, files: list[str], args: Namespace) -> Table:
     """Only those that the model needs, under its own names for them."""
-    encoding, reading, (aside, labels) = (
-        model.encoding,
-        reading_of(args),
-        curve_columns(model, args),
-    )
+    encoding, reading = model.encoding, reading_of(args)
+    aside, labels = curve_columns(model, args)
     aside = list(dict.fromkeys([*filter(None, [model.offset]), *aside]))
     used = {index: encoding.input_name(index) for index in encoding.sources[model.chosen].tolist()}
     text = [name for index, name in used.items() if index in encoding.levels]

@@ -113,6 +113,12 @@ class Settings:
         limits = self._limits(encoding.n_inputs)
         by_label = Limits.of(self.group_limits, encoding.n_inputs)
         unpenalized = self._columns("unpenalized", encoding)
+        forced = sorted({*self._columns("include", encoding), *unpenalized})
+        n_forced = len(set(encoding.sources[forced]))
+        if unpenalized and self.feature_groups is None and n_forced > self.k:
+            raise ValueError(
+                f"include and unpenalized force {n_forced} features, but k is only {self.k}"
+            )
         return Specification(
             loss=loss,
             fit_intercept=bool(self.fit_intercept),
@@ -120,7 +126,7 @@ class Settings:
             groups=self._group_labels(encoding),
             bounds=None if limits is None else limits[:, encoding.sources],
             names=None if encoding.levels else encoding.names,
-            forced=sorted({*self._columns("include", encoding), *unpenalized}),
+            forced=forced,
             unpenalized=unpenalized,
             redundant=range(encoding.n_reported, len(encoding.sources)),
             linear=self._linear(encoding, n_outputs),

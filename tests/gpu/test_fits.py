@@ -99,6 +99,15 @@ def test_choosing_k(gpu, kind, tuned, criterion):
     assert_allclose(there.validation_.scores, here.validation_.scores, rtol=1e-6)
 
 
+def test_survival_curves_with_late_entry(gpu):
+    data = models.case("efron", p=5)
+    by_row = {"entry": data.y[:, 0] / 2 - 0.1, "offset": data.X[:, 0] / 3}
+    here = psfit.SparseCox(3, l2=0.1, unpenalized=[1], effort="low", device="cpu")
+    there = clone(here).set_params(device="cuda").fit(data.X, data.y, **by_row)
+    expected = here.fit(data.X, data.y, **by_row).baseline_survival_
+    assert_allclose(there.baseline_survival_, expected, rtol=1e-6)
+
+
 def test_without_room_for_copies(gpu, monkeypatch, loss):
     monkeypatch.setattr(type(gpu), "spare_bytes", lambda self, X: 20_000)
     on_both(loss, 3, *problem(loss, n=900, p=10), solver="bicadmm")
