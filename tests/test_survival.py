@@ -234,14 +234,16 @@ def test_folds_are_scored_with_entry_and_offset_and_every_size_has_curves():
         assert_curves(model)
 
 
-def test_metadata_routing_splits_entry_and_offset():
-    by_row, (train, test) = {name: BY_ROW[name] for name in ("entry", "offset")}, FOLD
+def test_concordance_on_folds_heeds_strata_entry_and_offset():
+    by_row, (train, test) = {name: BY_ROW[name] for name in (*NEW, "entry")}, FOLD
     with sklearn.config_context(enable_metadata_routing=True):
-        wanted = dict.fromkeys(by_row, True)
-        model = SparseCox(2).set_fit_request(**wanted).set_score_request(**wanted)
-        (score,) = cross_val_score(model, X, Y, cv=[FOLD], params=by_row)
-    model.fit(X[train], Y[train], **take(by_row, train))
+        (score,) = cross_val_score(SparseCox(2), X, Y, cv=[FOLD], params=by_row)
+    model = SparseCox(2).fit(X[train], Y[train], **take(by_row, train))
     assert score == model.score(X[test], Y[test], **take(by_row, test))
+    tuned = SparseCoxCV(ks=[2], l2s=0, cv=[FOLD], scoring="concordance").fit(X, Y, **by_row)
+    assert abs(tuned.validation_.scores.item()) == pytest.approx(score)
+    with pytest.raises(ValueError, match="needs a Cox model"):
+        psfit.SparseRegressorCV(ks=1, scoring="concordance").fit(X, Y[:, 0])
 
 
 @pytest.mark.parametrize("per_node", [1, 2])

@@ -19,7 +19,7 @@ def curve_columns(model: Model, args: Namespace) -> tuple[list[str], list[str]]:
     if model.loss != "cox":
         raise ValueError(f"--times and --median need a Cox model, but {args.model} is not one")
     if model.baseline is None:
-        raise ValueError(f"{args.model} {NO_BASELINE}. Fit it again")
+        raise ValueError(f"{args.model} {NO_BASELINE}")
     if not np.isfinite(args.times).all():
         raise ValueError("--times must be finite")
     labels, strata = model.baseline.labels, args.strata or model.baseline.column
@@ -29,7 +29,7 @@ def curve_columns(model: Model, args: Namespace) -> tuple[list[str], list[str]]:
         raise ValueError(f"{args.model} was fitted without strata, so --strata does not apply")
     # A label such as 01 must not be read as a number just because its fellows are absent.
     is_text = not all(map(_is_number, labels or ()))
-    return [*filter(None, [strata, args.entry])], [strata] * is_text
+    return [*filter(None, [strata, args.entry])], [strata] if strata and is_text else []
 
 
 def curves(model: Model, scores: Floats, table: Table, args: Namespace) -> dict[str, Floats]:
@@ -39,9 +39,11 @@ def curves(model: Model, scores: Floats, table: Table, args: Namespace) -> dict[
     baseline, strata, entry = model.baseline, np.zeros(len(scores), np.intp), None
     assert baseline
     if baseline.labels:
-        strata = baseline.strata_of(table.cells(args.strata or baseline.column))
-    if args.entry and isinstance(entry := table.cells(args.entry), Text):
-        raise ValueError(f"--entry: column {args.entry!r} is not numeric")
+        strata = baseline.strata_of(table.cells(str(args.strata or baseline.column)))
+    if args.entry:
+        if isinstance(cells := table.cells(args.entry), Text):
+            raise ValueError(f"--entry: column {args.entry!r} is not numeric")
+        entry = cells
     hazards = baseline.cumulative_hazards(scores, strata, np.array(args.times), entry)
     names = (f"survival({level_name(time)})" for time in args.times)
     found = dict(zip(names, np.exp(-hazards.T), strict=True))

@@ -28,12 +28,18 @@ from psfit.io.baseline import NO_BASELINE, Baseline
 from psfit.io.table import Places, Text
 from psfit.kernels.arrays import Floats, Indices
 
+_OFFSET = {"offset": True}
+_BY_ROW = _OFFSET | {"strata": True, "entry": True}
+
 
 class Survival(SparseLinearModel):
     """What the Cox estimators share."""
 
     # An estimator that an earlier release pickled does not have it.
     unpenalized: Any = None
+    # Under metadata routing, these are never to be left out.
+    __metadata_request__fit = __metadata_request__score = _BY_ROW
+    __metadata_request__predict = _OFFSET
 
     def predict(self, X: Any, *, offset: Any = None) -> Floats:
         """Each row's risk score ``x'coef + offset``: its log hazard, up to a constant.
@@ -155,7 +161,7 @@ class Survival(SparseLinearModel):
     def _baseline(self) -> Baseline:
         check_is_fitted(self)
         if self._model.baseline is None:
-            raise NotFittedError(f"this model {NO_BASELINE}. Fit it again")
+            raise NotFittedError(f"this model {NO_BASELINE}")
         return self._model.baseline
 
     def _new_rows(

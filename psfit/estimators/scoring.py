@@ -1,11 +1,13 @@
 """Scoring a fold's models with a scikit-learn scorer."""
 
+import inspect
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from sklearn.metrics import get_scorer, get_scorer_names
 
+from psfit.estimators.cox import Survival
 from psfit.estimators.persistence import plain_kind
 from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats
@@ -15,12 +17,22 @@ from psfit.solvers.models import Models
 
 def scorer_of(scoring: Any) -> Any:
     """A function of (estimator, X, y), whose greater values are the better."""
+    if isinstance(scoring, str) and scoring == "concordance":
+        return _concordance
     if not (callable(scoring) or (isinstance(scoring, str) and scoring in get_scorer_names())):
         raise ValueError(
-            "scoring must be a scorer, or one of sklearn.metrics.get_scorer_names(), "
-            f"not {scoring!r:.100}"
+            "scoring must be a scorer, 'concordance', or one of "
+            f"sklearn.metrics.get_scorer_names(), not {scoring!r:.100}"
         )
     return get_scorer(scoring)
+
+
+def _concordance(
+    estimator: Any, X: Any, y: Any, sample_weight: Any = None, strata: Any = None, entry: Any = None
+) -> float:
+    if not isinstance(estimator, Survival):
+        raise ValueError("the scoring 'concordance' needs a Cox model")
+    return estimator.score(X, y, sample_weight, strata=strata, entry=entry)
 
 
 def held_out_scores(
@@ -39,8 +51,12 @@ def held_out_scores(
         return np.concatenate([part for part in parts if part.size] or [own], axis)
 
     y, weights = of_all_ranks(ready.given_y[rows]), of_all_ranks(target.weights[rows])
-    weighted = {} if (weights == 1).all() else {"sample_weight": weights}
+    by_row = {} if (weights == 1).all() else {"sample_weight": weights}
     scorer, estimator, scores = scorer_of(scoring), _taking_predictors(ready, problem), []
+    for name in ("strata", "entry"):  # for a scorer that takes them
+        own = getattr(target, name)
+        if own is not None and name in inspect.signature(scorer).parameters:
+            by_row[name] = of_all_ranks(own[rows])
     for models in drafts:
         with comm.agreed():
             own = np.concatenate(list(map(device.get, models.batches(problem, device.put(rows)))))
@@ -48,7 +64,7 @@ def held_out_scores(
         with comm.agreed():
             for eta, feasible in zip(etas, models.feasible, strict=True) if comm.rank == 0 else ():
                 X = eta[0] if len(eta) == 1 else eta.T
-                scores.append(-float(scorer(estimator, X, y, **weighted)) if feasible else np.inf)
+                scores.append(-float(scorer(estimator, X, y, **by_row)) if feasible else np.inf)
     return comm.broadcast(np.array(scores))
 
 

@@ -194,7 +194,7 @@ class SparseClassifierCV(Tuned, Classification):
 class SparseCoxCV(Tuned, Survival):
     """`SparseCox` with k and the ridge chosen together; see `SparseRegressorCV`.
 
-    An integer `cv` stratifies the folds by event.
+    An integer `cv` stratifies the folds by event. `scoring` may be "concordance".
     """
 
     def __init__(

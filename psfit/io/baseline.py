@@ -10,7 +10,9 @@ from psfit.io.new_rows import among_levels
 from psfit.io.table import Column
 from psfit.kernels.arrays import LARGEST_EXPONENT, Floats, Indices
 
-NO_BASELINE = "has no baseline hazard, since it is infeasible or from an earlier release"
+NO_BASELINE = (
+    "has no baseline hazard, since it is infeasible, a fold's draft, or from an earlier release"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +67,10 @@ class Baseline:
     def as_json(self) -> dict[str, Any]:
         """docs/formats.md describes it."""
         parts = (np.split(values, self.starts[1:-1]) for values in (self.times, self.hazards))
+        labels: list[Any] = [None] if self.labels is None else self.labels
         strata = [
             {"label": label, "times": times.tolist(), "hazards": hazards.tolist()}
-            for label, times, hazards in zip(self.labels or [None], *parts, strict=True)
+            for label, times, hazards in zip(labels, *parts, strict=True)
         ]
         return {"score": self.score, "column": self.column, "strata": strata}
 
