@@ -1,4 +1,14 @@
-"""The federated solver; docs/federated.md gives its equations."""
+"""The federated solver; docs/federated.md says how it differs from FLoPS.
+
+The coefficients are ``w * z``, with a hard-concrete gate z on each group. A gate has the logit phi
+and the chance pi of being open, as `gates` defines them. The problem is::
+
+    min over (w, phi), max over m >= 0 of   E[loss(w * z)] + m (sum(pi) - k)
+
+Each client draws its own gates. With G the gradient of its batch's loss at ``w * z``, steps follow
+``G z`` in w, and ``G w dz/dphi + m pi (1 - pi)`` in phi. Answers are weighted by the clients'
+sizes. At the end, the k largest of ``|w| pi`` are kept and refitted.
+"""
 
 from dataclasses import dataclass
 from functools import partial
