@@ -1,4 +1,20 @@
-"""The sparse aggregative solver."""
+"""The sparse aggregative solver; docs/networks.md gives its sources.
+
+It minimises ``sum_i f_i(x_i, s)``, where ``s = sum_i phi_i(x_i)``. Agent i tracks s, and the total
+gradient y in s. With the graph's weights W and the Jacobian J_i of phi_i, a step is::
+
+    x_i = clip(x_i - step (D1 f_i(x_i, s_i) + J_i' y_i) + momentum)
+    s_i = W (s_i + N * change of phi_i)
+    y_i = W y_i + N * change of D2 f_i
+
+After each block of steps, exact sums reset the trackers. Sparsity comes from a split ``x = v``: a
+block also minimises ``u'(x - v) + (rho/2) |x - v|^2``, and is followed by::
+
+    v = the k largest groups of x + u / rho, within the bounds
+    u += rho (x - v)
+
+Then rho grows. Once x is near v, swaps follow, each confirmed by a refit.
+"""
 
 import zlib
 from dataclasses import dataclass, replace

@@ -1,4 +1,16 @@
-"""Relaxed hybrid consensus ADMM; docs/networks.md gives its equations."""
+"""Relaxed hybrid consensus ADMM; docs/networks.md compares it with RH-ADMM's code.
+
+Agent i is in d_i fusion centres, and its link to centre j has a vector z_ij::
+
+    centre j:  y_j  = mean of z_ij / rho, and not below 0 for an inequality
+    agent i:   s_i  = sum_j (2 rho y_j - z_ij)
+               w_i  = argmin f_i(w) + |M_i w - b/N + s_i|^2 / (2 rho d_i)
+               x_i  = (M_i w_i - b/N + s_i) / (rho d_i)
+    link ij:   z_ij += 2 relaxation rho (x_i - y_j)
+
+Here ``M_i w`` is the agent's term of the coupling, b is its bound, and y converges to the prices.
+For consensus on x itself, ``x_i = argmin f_i(x) + rho d_i |x|^2 / 2 - s_i'x``.
+"""
 
 from dataclasses import dataclass
 from numbers import Integral

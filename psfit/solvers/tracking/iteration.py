@@ -1,4 +1,17 @@
-"""One agent's tracking iteration; docs/networks.md gives its equations."""
+"""One agent's tracking iteration; docs/networks.md compares it with DiSGT's.
+
+An agent keeps x, a tracker t of the mean gradient, a sparse point y and a multiplier u. With the
+graph's weights W and ``g(x) = grad f_i(x) + (u + rho (x - y)) / N``, a round is a few steps of::
+
+    t += g(x) - (the last g)
+    x, t = W (x - step t + momentum (x - last x)),  W t
+
+and then ``y = the k largest of x + u / rho`` and ``u += rho (x - y)``.
+
+The step is the inverse of the largest local curvature. All agents halve it, and the momentum, if a
+tracker blows up or a move meets much more curvature. To stop without a coordinator, agents pass on
+how long everyone that they have heard of has been converged.
+"""
 
 import math
 from collections.abc import Callable
