@@ -1,4 +1,19 @@
-"""The outer-approximation solvers; docs/proofs.md gives their equations."""
+"""The outer-approximation solvers; docs/proofs.md compares them with their authors' code.
+
+The master has an indicator d for each group, x, and a variable t_i for each term f_i of the
+objective. It minimises the sum of the t_i, subject to a cut at each subproblem's solution y::
+
+    t_i >= f_i(y) + grad f_i(y)'(x - y)  [ + (m_i/2) |x - y|^2 ]
+
+Its support is the next subproblem, and its value a lower bound. The second-order terms share
+variables above ``x_j^2 / 2``, to which HiGHS gets tangents. Indicator cuts are the dual bound
+``objective >= S(y) - g'y - w'd``, in the terms of docs/proofs.md. Each M of "big-m" is how far x_j
+can go before the first cut passes the incumbent.
+
+The feasibility pump solves without the limit, and keeps the k largest groups. While that support is
+infeasible, it takes the k largest of the agents' nearest points. Constraints reach the master as
+the bounds that they imply on x, and as halfspaces that cut off a point that breaks them.
+"""
 
 from dataclasses import dataclass
 
