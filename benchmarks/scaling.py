@@ -1,4 +1,9 @@
-"""A model of a fit's time on many ranks, its check, and a projection; see docs/scaling.md."""
+"""A model of a fit's time on many ranks, its check, and a projection; see docs/scaling.md.
+
+The serial part is the processor time of a rank 0 without rows, while a second thread holds them
+all. That includes pickling, so it is a little high. P pilots run at once, since ranks share their
+host's memory bandwidth. Pilots and fits take turns, since the machine's speed drifts.
+"""
 
 import math
 import tempfile
