@@ -1,5 +1,5 @@
-"""Losses to pass as an estimator's `loss`: Huber's with a chosen delta, or your own."""
+"""Losses to pass as an estimator's `loss`: those that take a setting, or your own."""
 
-from psfit.problems.losses import Huber, Loss
+from psfit.problems.losses import Huber, Loss, NegativeBinomial, Quantile, Tweedie
 
-__all__ = ["Huber", "Loss"]
+__all__ = ["Huber", "Loss", "NegativeBinomial", "Quantile", "Tweedie"]

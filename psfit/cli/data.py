@@ -34,6 +34,10 @@ def require_roles(args: Namespace) -> None:
         raise ValueError("--loss cox and --event go together")
     if (args.strata or args.entry or args.ties or args.unpenalized) and not args.event:
         raise ValueError("--strata, --entry, --ties and --unpenalized need --event")
+    if args.order and args.loss != "ordinal":
+        raise ValueError("--order needs --loss ordinal")
+    if args.order and len(set(args.order)) < len(args.order):
+        raise ValueError("--order names a class twice")
 
 
 def read_data(
@@ -77,6 +81,7 @@ def read_data(
             raise ValueError(f"--offset does not apply to the {loss} loss")
         given = {role: _role(share.aside, role, getattr(args, role, None)) for role in _ROLES}
         given["groups"] = given.pop("fold_groups")
+        order = _order(args.order, is_text) if args.order else share.order()
         if target in roles:
             raise ValueError(f"column {target!r} is the target, so no other option can use it")
         if not share.X.shape[1]:
@@ -93,6 +98,7 @@ def read_data(
         share.X,
         y,
         **given,
+        order=order,
         target=target,
         offset_name=args.offset,
         strata_name=args.strata,
@@ -100,6 +106,13 @@ def read_data(
         n_dropped=share.dropped,
     )
     return data, loss, share.dropped, notes
+
+
+def _order(names: list[str], is_text: bool) -> list[Any]:
+    try:
+        return names if is_text else list(map(float, names))
+    except ValueError as error:
+        raise ValueError(f"--order must list numbers, as the target has: {error}") from error
 
 
 def _role_columns(args: Namespace) -> list[str]:

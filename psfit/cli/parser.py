@@ -120,7 +120,11 @@ def _shared_options(parser: argparse.ArgumentParser, about_k: str) -> argparse._
             "huber",
             "poisson",
             "gamma",
+            "quantile",
+            "tweedie",
+            "negative_binomial",
             "logistic",
+            "ordinal",
             "hinge",
             "squared_hinge",
             "cox",
@@ -129,6 +133,17 @@ def _shared_options(parser: argparse.ArgumentParser, about_k: str) -> argparse._
     )
     model.add_argument("--l2", type=float, help="ridge penalty (default: 0, or 1e-4 for classes)")
     model.add_argument("--huber-delta", type=float, metavar="DELTA", help="in the target's units")
+    model.add_argument("--quantile", type=float, help="for the quantile loss (default: 0.5)")
+    model.add_argument("--power", type=float, help="for the Tweedie loss, 1 to 2 (default: 1.5)")
+    model.add_argument(
+        "--dispersion", type=float, help="for the negative binomial loss (default: estimated)"
+    )
+    model.add_argument(
+        "--order",
+        nargs="+",
+        metavar="CLASS",
+        help="for the ordinal loss: the classes from lowest to highest (default: sorted)",
+    )
     model.add_argument(
         "--ties", choices=["breslow", "efron"], help="for Cox's model (default: breslow)"
     )

@@ -24,7 +24,6 @@ from psfit.io.readers.paths import files_in
 from psfit.io.readers.share import listed_features, open_source, read_columns
 from psfit.io.table import Table, Text
 from psfit.kernels.arrays import Floats, Mask
-from psfit.problems.losses.classification import likeliest
 from psfit.text import printable
 
 
@@ -35,8 +34,10 @@ def run(args: Namespace) -> int:
     model = read_model(args.model)
     if args.proba and model.classes is None:
         raise ValueError(f"--proba needs a classifier, but {args.model} is a regression model")
-    if args.proba and model.loss != "logistic":
-        raise ValueError(f"--proba needs the logistic loss, but {args.model} has {model.loss}")
+    if args.proba and model.loss not in ("logistic", "ordinal"):
+        raise ValueError(
+            f"--proba needs the logistic loss or the ordinal one, but {args.model} has {model.loss}"
+        )
     files = files_in(args.data)
     if args.out:
         require_writable(args.out, sparing=[*files, args.model])
@@ -55,7 +56,7 @@ def run(args: Namespace) -> int:
         columns = np.atleast_2d(predict(scores).T).tolist()
     else:
         labels = np.array([spreadsheet_safe(name) for name in names], dtype=object)
-        columns = [labels[likeliest(scores)].tolist()]
+        columns = [labels[model.positions(scores)].tolist()]
     if args.proba:
         header += [f"p({name})" for name in names]
         columns += np.exp(model.log_probabilities(scores)).T.tolist()

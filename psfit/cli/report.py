@@ -18,6 +18,7 @@ def as_json(model: Model) -> dict[str, Any]:
         "features": [model.encoding.name_of(column) for column in model.chosen],
         "coef": result.coef[model.chosen, output].tolist(),
         "intercept": result.intercept[output].tolist(),
+        **model.parameters,
         "k": model.settings["k"],
         "l2": model.settings["l2"],
         "loss": model.loss,

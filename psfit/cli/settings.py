@@ -6,9 +6,15 @@ from typing import Any
 
 from psfit.estimators.checkpoints import Checkpoint
 from psfit.estimators.settings import CLASSIFIER_L2, SOLVERS, Settings
-from psfit.problems.losses import LOSSES, Huber
+from psfit.problems.losses import ADJUSTABLE, LOSSES
 
 _SOLVER_OPTIONS = ("graph", "gap", "node_limit", "exchange", "rounds", "participation", "dropout")
+_LOSS_OPTIONS = {
+    "huber_delta": "huber",
+    "quantile": "quantile",
+    "power": "tweedie",
+    "dispersion": "negative_binomial",
+}
 
 
 def checkpoint_of(args: Namespace) -> Checkpoint | None:
@@ -23,15 +29,13 @@ def checkpoint_of(args: Namespace) -> Checkpoint | None:
 
 def settings_of(args: Namespace, loss: str, k: int) -> Settings:
     """For this loss, which may have been found from the target, and up to k features."""
-    if args.huber_delta is not None and args.loss != "huber":
-        raise ValueError("--huber-delta needs --loss huber")
     classifies = LOSSES[loss].classifies
     if args.class_weight and not classifies:
         raise ValueError(f"--class-weight needs a classifier, but the loss is {loss}")
     bounded = args.lower is not None or args.upper is not None
     return Settings(
         k=k,
-        loss=loss if args.huber_delta is None else Huber(args.huber_delta),
+        loss=_loss(args, loss),
         l2=CLASSIFIER_L2 * classifies if args.l2 is None else args.l2,
         ties=args.ties or "breslow",
         class_weight=args.class_weight,
@@ -47,6 +51,17 @@ def settings_of(args: Namespace, loss: str, k: int) -> Settings:
         time_limit=args.time_limit,
         random_state=args.random_state,
     )
+
+
+def _loss(args: Namespace, name: str) -> Any:
+    """The loss's name, or the loss itself if an option changes it."""
+    loss: Any = name
+    for option, own in _LOSS_OPTIONS.items():
+        if (value := getattr(args, option)) is not None:
+            if args.loss != own:
+                raise ValueError(f"--{option.replace('_', '-')} needs --loss {own}")
+            loss = ADJUSTABLE[own](value)
+    return loss
 
 
 def _references(pairs: list[str]) -> dict[str, str]:

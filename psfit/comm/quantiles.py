@@ -8,6 +8,15 @@ from psfit.kernels.arrays import Floats
 _SIGN = np.uint64(1 << 63)
 
 
+def median_deviation(y: Floats, weights: Floats, comm: Communicator) -> float:
+    """The median absolute deviation of y, (n,) or (outputs, n); 0 if it is constant. Collective."""
+    rows = np.atleast_2d(y)
+    away = np.concatenate([np.abs(row - weighted_median(row, weights, comm)) for row in rows])
+    weights = np.tile(weights, len(rows))
+    # If most targets are equal, the others give the scale.
+    return weighted_median(away, weights, comm) or weighted_median(away, weights * (away > 0), comm)
+
+
 def weighted_median(values: Floats, weights: Floats, comm: Communicator) -> float:
     """The least value with half the weight at or below it; 0 without any weight. Collective.
 

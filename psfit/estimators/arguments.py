@@ -52,6 +52,7 @@ def data_of(
     y = as_pandas(on_host(y))
     target = name if isinstance(name := getattr(y, "name", None), str) and name else None
     outputs = list(map(str, y.columns)) if isinstance(y, pd.DataFrame) else None
+    order = _order_of(y)
     if settings.loss_object().classifies:
         y = labels_of(y)
     else:
@@ -66,6 +67,7 @@ def data_of(
             for name, values in by_row.items()
         },
         names=None if names is None else names.tolist(),
+        order=order,
         target=target,
         outputs=outputs,
         origin=Origin(X.fills if isinstance(X, OnDisk) else {}, units=units),
@@ -150,6 +152,14 @@ def features_of(
             input_name="X",
         )
     return X, units
+
+
+def _order_of(y: Any) -> list[Any] | None:
+    """The categories of an ordered categorical, which may be a frame's only column."""
+    dtype = y.dtypes.iloc[0] if isinstance(y, pd.DataFrame) and y.shape[1] == 1 else None
+    dtype = getattr(y, "dtype", None) if dtype is None else dtype
+    ordered = isinstance(dtype, pd.CategoricalDtype) and dtype.ordered
+    return dtype.categories.tolist() if ordered else None
 
 
 def _indexes(arguments: dict[str, Any]) -> dict[str, pd.Index]:

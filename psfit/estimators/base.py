@@ -153,6 +153,12 @@ class SparseLinearModel(TransformerMixin, BaseEstimator):
         if model.classes is not None:
             self.classes_ = np.arange(len(model.outputs)) if model.outputs else model.classes
 
+    def _loss_parameter(self, name: str) -> Any:
+        check_is_fitted(self)
+        if name not in self._model.parameters:
+            raise AttributeError(f"the {self._model.loss} loss has no {name}")
+        return self._model.parameters[name]
+
     def _coefficients(self) -> Floats:
         """`coef_` with features along the first axis; a vector for a score or a plain target."""
         binary = self._model.classes is not None and len(self.coef_) == 1

@@ -20,8 +20,8 @@ from psfit.kernels.arrays import Floats
 
 
 def _has_probabilities(estimator: "Classification") -> bool:
-    if estimator.loss != "logistic":
-        raise AttributeError("only loss='logistic' gives probabilities")
+    if estimator.loss not in ("logistic", "ordinal"):
+        raise AttributeError("only the logistic and ordinal losses give probabilities")
     return True
 
 
@@ -30,12 +30,20 @@ class Classification(ClassifierMixin, SparseLinearModel):
 
     loss: Any
 
+    @property
+    def thresholds_(self) -> Floats:
+        """Under the ordinal loss, ``logit P(y <= classes_[c]) = thresholds_[c] - X @ coef_[0]``."""
+        return np.array(self._loss_parameter("thresholds"))
+
     def decision_function(self, X: Any) -> Floats:
-        """The score of ``classes_[1]``, shape (n_samples,); with more classes, one for each."""
+        """The score of ``classes_[1]``, shape (n_samples,); with more classes, one for each.
+
+        The ordinal loss has one score for any number of classes, to compare with `thresholds_`.
+        """
         return self._linear_predictor(X)
 
     def predict(self, X: Any) -> np.ndarray:
-        """The label with the highest score in each row; or a 0 or 1 for each of several labels."""
+        """The likeliest label in each row; or a 0 or 1 for each of several labels."""
         model, scores = self._model_of_fit(), self._linear_predictor(X)
         labels = model.labels(scores)
         return blanked(labels, scores) if self.missing == "drop" else labels
@@ -74,7 +82,7 @@ class Classification(ClassifierMixin, SparseLinearModel):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_label = True
+        tags.classifier_tags.multi_label = self.loss != "ordinal"
         return tags
 
     def _model_of_fit(self) -> Model:
@@ -93,8 +101,9 @@ class SparseClassifier(Classification):
 
     Parameters
     ----------
-    loss : "logistic", "hinge", "squared_hinge" or a `psfit.losses.Loss`, default "logistic"
-        With more than two classes, "logistic" is softmax and the others are one against the rest.
+    loss : "logistic", "ordinal", "hinge", "squared_hinge" or a `psfit.losses.Loss`
+        With more than two classes the default, "logistic", is softmax, "ordinal" is proportional
+        odds, and the others are one against the rest.
     l2 : float, default 1e-4
         With 0, classes that the features separate have no finite logistic fit, and it warns.
     class_weight : dict or "balanced", optional
@@ -104,9 +113,12 @@ class SparseClassifier(Classification):
     ----------
     classes_ : array of shape (n_classes,)
         The sorted labels of the rows with a positive weight, on all ranks. With several labels,
-        their positions.
+        their positions. Under the ordinal loss, an ordered categorical keeps its own order.
     coef_ : array of shape (1, n_coefficients), or (n_classes, n_coefficients) for more than two
+        The ordinal loss has one row.
     intercept_ : array of shape (1,) or (n_classes,)
+    thresholds_ : array of shape (n_classes - 1,)
+        Only for the ordinal loss, where they take the place of the intercept, which is 0.
     """
 
     def __init__(

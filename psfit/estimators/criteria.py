@@ -67,6 +67,9 @@ def candidates(
     distinct = dict(zip(keys, path, strict=True))
     etas = Models.of(problem, [*distinct.values()]).predictors(problem)
     n = sample_size(ready)
+    weights = ready.target.weights
+    counts = np.sum(local.loss.dispersion_counts(ready.target.y) @ weights)
+    scaled = float(np.divide(*comm.sum(np.array([counts, weights.sum()]))))
     found = {}
     for key, compact in distinct.items():
         columns = (q * compact.rows[:, None] + np.arange(q))[compact.result.coef != 0]
@@ -95,9 +98,8 @@ def candidates(
         df += q * (ready.spec.fit_intercept and local.loss.quadratic)
         loss, deviance = float(total[0]), 2 * n * float(total[0])
         if local.loss.has_dispersion:
-            deviance = (
-                n * q * math.log(2 * max(loss, _PERFECT * problem.null_objective, 1e-300) / q)
-            )
+            least = max(_PERFECT * problem.null_objective, 1e-300)
+            deviance = n * scaled * math.log(2 * max(loss, least) / q)
         if compact.result.objective == np.inf:  # the constraints rule this size out
             loss = deviance = np.inf
         supports = [compact.rows]

@@ -95,7 +95,7 @@ def _held_out_losses(
         )
 
         def loss(batch: Floats) -> Floats:
-            if batch.ndim > 2 or not local.loss.runs_on_gpu:
+            if batch.ndim > 2 or not local.loss.runs_on_gpu or local.n_parameters:
                 return xp.stack([held.terms_at(eta, 0.0)[0] for eta in batch])
             eta = batch if offset is None else batch + offset
             y = (held.y + xp.zeros(eta.shape)).ravel()

@@ -23,6 +23,7 @@ from psfit.estimators.training import Resources
 from psfit.kernels.arrays import Floats
 
 _OFFSET = {"offset": True}
+_NOT_NEGATIVE = "poisson", "gamma", "tweedie", "negative_binomial"
 
 
 class Regression(RegressorMixin, SparseLinearModel):
@@ -33,6 +34,11 @@ class Regression(RegressorMixin, SparseLinearModel):
     shared_support = True
     # Under metadata routing, an offset is never to be left out.
     __metadata_request__fit = __metadata_request__predict = __metadata_request__score = _OFFSET
+
+    @property
+    def dispersion_(self) -> float:
+        """Under the negative binomial loss, the variance is ``mu + dispersion_ * mu^2``."""
+        return self._loss_parameter("dispersion")
 
     def fit_gram(
         self,
@@ -132,7 +138,7 @@ class Regression(RegressorMixin, SparseLinearModel):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
-        tags.target_tags.positive_only = self.loss in ("poisson", "gamma")
+        tags.target_tags.positive_only = getattr(self.loss, "name", self.loss) in _NOT_NEGATIVE
         return tags
 
 
@@ -147,8 +153,9 @@ class SparseRegressor(Regression):
     k : int, default 10
         The most features in the model; the intercept is not counted. 0 gives the intercept alone,
         and ``k >= n_features`` means no limit.
-    loss : "squared", "huber", "poisson", "gamma" or a `psfit.losses.Loss`, default "squared"
-        "squared" is ``(y - eta)^2 / 2``. "poisson" and "gamma" predict ``exp(eta)``.
+    loss : str or a `psfit.losses.Loss`, default "squared"
+        "squared" is ``(y - eta)^2 / 2``; "huber" and "quantile" are robust. "poisson", "gamma",
+        "tweedie" and "negative_binomial" predict ``exp(eta)``.
     l2 : float, default 0
         The ridge penalty.
     fit_intercept : bool, default True
@@ -212,6 +219,8 @@ class SparseRegressor(Regression):
         column but its reference. Without an intercept that level has one too.
     coef_names_ : array of shape (n_coefficients,)
     intercept_ : float, or array of shape (n_outputs,)
+    dispersion_ : float
+        Only for the negative binomial loss.
     support_ : boolean array of shape (n_features,)
     result_ : `psfit.solvers.Result`
     n_features_in_ : int

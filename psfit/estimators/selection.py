@@ -232,13 +232,9 @@ def _default_ridges(ready: Training) -> tuple[float, ...]:
     loss, target = ready.spec.loss, ready.target
     if loss.classifies:
         return _CLASS_RIDGES
-    if loss.name != "poisson":
+    if (curvature := loss.usual_curvature(target.y, target.weights, ready.comm)) is None:
         return _RIDGES if not loss.may_diverge else (1e-4, *_RIDGES[2:])
-    # Its curvature is the mean count.
-    total, counts = ready.comm.sum(
-        np.array([target.weights.sum(), np.mean(target.y @ target.weights)])
-    )
-    scale = 10.0 ** round(np.log10(max(counts / total, 1e-9)))
+    scale = 10.0 ** round(np.log10(curvature))
     return tuple(scale * l2 for l2 in (1e-4, *_RIDGES[2:]))
 
 

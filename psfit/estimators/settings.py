@@ -119,6 +119,7 @@ class Settings:
             raise ValueError(
                 f"include and unpenalized force {n_forced} features, but k is only {self.k}"
             )
+        self._require_parameters_suit(loss, n_outputs)
         return Specification(
             loss=loss,
             fit_intercept=bool(self.fit_intercept),
@@ -182,6 +183,21 @@ class Settings:
         if isinstance(self.random_state, Integral):
             return int(self.random_state)
         return int.from_bytes((self.random_state or np.random.default_rng()).bytes(8))
+
+    def _require_parameters_suit(self, loss: Loss, n_outputs: int) -> None:
+        """What a loss needs in order to estimate parameters of its own."""
+        if loss.name == "ordinal" and not self.fit_intercept:
+            raise ValueError("the ordinal loss needs fit_intercept: its thresholds are intercepts")
+        if not loss.n_parameters:
+            return
+        solver, what = self.solver_object(), f"to estimate its {loss.parameter_name}"
+        remedy = "" if loss.classifies else f"; or give the loss a {loss.parameter_name}"
+        if n_outputs > 1:
+            raise ValueError(f"{what}, the {loss.name} loss needs a single output{remedy}")
+        searches = isinstance(solver, BiCADMM) and solver.route == "auto" and solver.swaps
+        if not (searches or (isinstance(solver, BranchAndBound) and loss.convex)):
+            able = "'auto' or 'exact'" if loss.convex else "'auto'"
+            raise ValueError(f"{what}, the {loss.name} loss needs the solver {able}{remedy}")
 
     def _limits(self, width: int) -> Floats | None:
         """The bounds of each raw column, shape (2, width); None if there are none."""

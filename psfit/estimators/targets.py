@@ -14,7 +14,7 @@ from psfit.io.table import Places, Table, level_name
 from psfit.io.times import in_days
 from psfit.kernels.arrays import Floats, Indices, Mask
 from psfit.problems.checks import non_finite_message
-from psfit.problems.losses import Cox, Loss
+from psfit.problems.losses import Cox, Loss, Ordinal
 from psfit.problems.losses.classification import Logistic, LogisticLabels
 
 MOST_CLASSES = 1000
@@ -35,6 +35,8 @@ class Data:
     clients: Any = None
     #: Labels for a splitter of folds.
     groups: Any = None
+    #: The labels of y from the lowest to the highest, if they have an order of their own.
+    order: Sequence[Any] | None = None
     #: The names of a matrix's columns, of y, of each of its outputs, the offset and the strata.
     names: list[str] | None = None
     target: str | None = None
@@ -87,6 +89,8 @@ class Target:
     #: The sorted labels, and each row's position among them.
     classes: np.ndarray | None = None
     codes: Indices | None = None
+    #: As for `Data`. The ordinal loss's `classes` follow it.
+    order: Sequence[Any] | None = None
 
     @classmethod
     def checked(cls, data: Data, n_rows: int, loss: Loss) -> "Target":
@@ -95,7 +99,9 @@ class Target:
         offset = None if data.offset is None else one_per_row("offset", data.offset, n_rows)
         target = cls(loss, y, weights, offset, clients=checked_clients(data.clients, n_rows))
         if loss.classifies and y.ndim == 1:
-            return target
+            return replace(target, order=data.order)
+        if isinstance(loss, Ordinal):
+            raise ValueError("the ordinal loss needs one column of classes, and not several labels")
         if isinstance(loss, Cox):
             times, events = times_and_events(y)
             entry = None if data.entry is None else one_per_row("entry", data.entry, n_rows)
@@ -155,8 +161,28 @@ class Target:
                 )
         # Without any class there are no rows or no weights, which building the problem reports.
         codes = _codes(self.y, classes)
+        if isinstance(self.loss, Ordinal) and len(classes):
+            return self._in_order(classes, codes, comm)
         y = codes == (np.arange(len(classes))[:, None] if len(classes) > 2 else 1)
         return replace(self, y=y.astype(np.float64), classes=classes, codes=codes)
+
+    def _in_order(self, classes: np.ndarray, codes: Indices, comm: Communicator) -> "Target":
+        """For the ordinal loss, given the sorted classes and each row's position among them."""
+        labels, orders = classes.tolist(), comm.union({tuple(self.order)} if self.order else set())
+        if orders:
+            # A rank may know only the classes that it has.
+            order = max(sorted(orders, key=repr), key=len)
+            with comm.agreed():
+                if any(own != tuple(x for x in order if x in own) for own in orders):
+                    raise ValueError("the classes of y must have the same order on every rank")
+                if unknown := [label for label in labels if label not in order]:
+                    raise ValueError(f"y has the class {unknown[0]!r}, which its order leaves out")
+            by_rank = np.argsort([order.index(label) for label in labels])
+            classes, codes = classes[by_rank], by_rank.argsort()[codes]
+        loss, y, known = Ordinal(len(classes)), codes.astype(np.float64), classes.tolist()
+        return replace(
+            self, loss=loss, y=y, classes=classes, codes=codes, order=known * bool(orders)
+        )
 
 
 def finite_numbers(name: str, values: Any) -> Floats:

@@ -31,6 +31,7 @@ from psfit.problems.checks import require_choice, require_integer
 from psfit.problems.digest import digest
 from psfit.problems.first_pass import Specification, build_problem
 from psfit.problems.losses.base import BuiltInLoss
+from psfit.problems.losses.ordinal import Ordinal
 from psfit.problems.placement import require_host_memory
 from psfit.problems.problem import Problem
 from psfit.solvers import FederatedGates
@@ -242,12 +243,14 @@ class Training:
             result = replace(result, n_samples=self._data.n_samples)
         if self._data.centred:  # its intercepts are rounding
             result = replace(result, intercept=np.zeros_like(result.intercept))
-        if not self.encoding.symmetric:
-            return result
-        coef, shift = self.encoding.against_references(result.coef)
-        return replace(
-            result, coef=coef, intercept=result.intercept + shift * self.spec.fit_intercept
-        )
+        if self.encoding.symmetric:
+            coef, shift = self.encoding.against_references(result.coef)
+            intercept = result.intercept + shift * self.spec.fit_intercept
+            result = replace(result, coef=coef, intercept=intercept)
+        if isinstance(self.spec.loss, Ordinal) and result.parameters is not None:
+            thresholds = result.parameters - result.intercept
+            result = replace(result, intercept=np.zeros(1), parameters=thresholds)
+        return result
 
     def model(self, result: Result) -> Model:
         """The model of a result."""
@@ -275,6 +278,12 @@ class Training:
             found += alike_levels(f"column {encoding.input_name(index)!r:.60}", levels)
         if target.classes is not None and isinstance(next(iter(target.classes), None), str):
             found += alike_levels(f"the target {data.target or 'y'!r:.60}", target.classes.tolist())
+            if isinstance(target.loss, Ordinal) and len(target.classes) > 2 and not target.order:
+                found.append(
+                    f"the ordinal loss takes the classes in alphabetical order: "
+                    f"{' < '.join(target.classes.tolist())!r:.200}. To give another, make y an "
+                    "ordered categorical, or use the command's --order"
+                )
         if target.times is not None:
             found += negative_times(target.times, data.target, comm)
         X, on_grid = data.X, isinstance(comm, GridCommunicator)

@@ -17,6 +17,7 @@ from psfit.kernels.arrays import Floats, Indices
 from psfit.kernels.memory import require_room
 from psfit.problems.losses import LOSSES
 from psfit.problems.losses.classification import likeliest, probabilities
+from psfit.problems.losses.ordinal import log_probabilities
 from psfit.solvers.result import Result, Status
 
 FORMAT = "psfit-model"
@@ -28,6 +29,7 @@ LATER_SETTINGS = {
     "shared_support": True,
     "unpenalized": None,
 }
+_LATER_LOSSES = ("quantile", "tweedie", "negative_binomial", "ordinal")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -41,6 +43,7 @@ class Model:
     #: Ascending columns of the design matrix that are in the model.
     chosen: Indices
     #: A classifier's labels. Of two, a positive score predicts the second; more have a score each.
+    #: Under the ordinal loss they share one, and run from the lowest to the highest.
     classes: np.ndarray | None
     target: str | None
     #: The names of the outputs or labels if y was a matrix, and of the offset if there was one.
@@ -72,10 +75,27 @@ class Model:
     def labels(self, eta: Floats) -> np.ndarray:
         """A classifier's prediction: a class, or a 0 or 1 for each of several labels."""
         assert self.classes is not None
-        return self.classes[likeliest(eta)] if self.outputs is None else (eta > 0).astype(np.intp)
+        if self.outputs is not None:
+            return (eta > 0).astype(np.intp)
+        return self.classes[self.positions(eta)]
+
+    def positions(self, eta: Floats) -> Indices:
+        """Of each row's likeliest class."""
+        with np.errstate(invalid="ignore"):  # in a row that is dropped
+            return likeliest(self.log_probabilities(eta) if self.loss == "ordinal" else eta)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The "thresholds" as a list, or the "dispersion", if the loss has either."""
+        if (values := self.result.parameters) is None or self.loss not in LOSSES:
+            return {}
+        own = values.tolist() if self.classes is not None else values.item()
+        return {str(LOSSES[self.loss].parameter_name): own}
 
     def log_probabilities(self, eta: Floats) -> Floats:
         """Of each class or label, as columns."""
+        if self.loss == "ordinal":
+            return log_probabilities(eta, np.asarray(self.result.parameters))
         return probabilities(eta, log=True) if self.outputs is None else -np.logaddexp(0, -eta)
 
 
@@ -92,6 +112,7 @@ def write_model(model: Model, path: str | os.PathLike[str]) -> None:
     origin = asdict(model.needed_origin())
     # Earlier releases can open a model that has none of the later settings.
     version = 4 if model.settings.keys().isdisjoint(LATER_SETTINGS) else VERSION
+    version = VERSION if model.loss in _LATER_LOSSES else version
     document = {
         **header_of(FORMAT, version),
         "loss": model.loss,
@@ -103,6 +124,7 @@ def write_model(model: Model, path: str | os.PathLike[str]) -> None:
         if classes is None
         else {"values": classes.tolist(), "dtype": classes.dtype.str},
         "intercept": result.intercept.tolist(),
+        **model.parameters,
         "features": [
             {
                 "column": column,
@@ -216,7 +238,7 @@ def _parse(document: dict[str, Any]) -> Model:
     if document["classes"] is not None:
         classes = np.array(document["classes"]["values"], dtype=document["classes"]["dtype"])
         _expect(classes.ndim == 1 and len(classes) > 1, "there must be at least two classes")
-        n_outputs = len(classes) if len(classes) > 2 else n_outputs
+        n_outputs = len(classes) if len(classes) > 2 and loss != "ordinal" else n_outputs
     _expect(
         loss == "custom" or LOSSES[loss].classifies == (classes is not None),
         "the loss and the classes disagree",
@@ -261,6 +283,7 @@ def _parse(document: dict[str, Any]) -> Model:
         energy=dict(stored["energy"]),
         traffic=_traffic(**stored["traffic"]),
         device=str(stored.get("device", "cpu")),
+        parameters=_parameters(document, classes),
     )
     return Model(
         loss=loss,
@@ -276,6 +299,19 @@ def _parse(document: dict[str, Any]) -> Model:
         in_days=bool(document["in_days"]),
         baseline=Baseline.from_json(document["baseline"]) if "baseline" in document else None,
     )
+
+
+def _parameters(document: dict[str, Any], classes: np.ndarray | None) -> Floats | None:
+    if not (name := document["loss"] in LOSSES and LOSSES[document["loss"]].parameter_name):
+        return None
+    values = np.atleast_1d(np.array(document[name], dtype=np.float64))
+    if classes is None:
+        _expect(values.shape == (1,) and 0 < values[0] < np.inf, f"the {name} must be above zero")
+    else:
+        _expect(values.shape == (len(classes) - 1,), "the thresholds and the classes disagree")
+        ascending = np.isfinite(values).all() and (np.diff(values) >= 0).all()
+        _expect(bool(ascending), "the thresholds must be finite and in order")
+    return values
 
 
 def _checked(origin: Origin) -> Origin:

@@ -1,6 +1,9 @@
 """A fitted model, for people."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
 
 from psfit.io.model_file import Model
 from psfit.kernels.arrays import Floats
@@ -8,6 +11,7 @@ from psfit.solvers.summary import Summary
 
 # What a notebook shows of a model unless it is asked for the summary.
 _MOST_ROWS, _MOST_COLUMNS = 60, 13
+_WITHOUT_PROOF = "negative_binomial", {"name": "negative_binomial", "dispersion": None}
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,17 +27,27 @@ class Coefficients:
 def coefficients_of(model: Model) -> Coefficients:
     """Those of the chosen features, in the order of the columns."""
     result, outputs = model.result, model.outputs or ["coefficient"]
-    if model.classes is not None and len(model.classes) > 2:
+    if model.classes is not None and len(model.classes) > 2 and model.loss != "ordinal":
         outputs = [str(label) for label in model.classes]
     features = [(model.encoding.name_of(column), result.coef[column]) for column in model.chosen]
     constants = {"(intercept)": result.intercept} if model.settings["fit_intercept"] else {}
+    if model.loss == "ordinal":
+        between = pairwise(np.asarray(model.classes))
+        names = (f"(threshold {low} | {high})" for low, high in between)
+        constants = dict(zip(names, np.asarray(result.parameters)[:, None], strict=True))
     return Coefficients(outputs, features, constants)
 
 
 def model_summary(model: Model, n_ranks: int = 1) -> Summary:
     """The chosen features with their coefficients, and how the fit went."""
     result, encoding, subject = model.result, model.encoding, model.target or "y"
-    if model.classes is not None and len(model.classes) == 2 and not model.outputs:
+    if model.loss == "ordinal":
+        subject = f"log-odds of a higher {subject}"
+    elif model.loss == "quantile":
+        loss = model.settings["loss"]
+        quantile = loss.get("quantile", "a") if isinstance(loss, dict) else 0.5
+        subject = f"{quantile} quantile of {subject}"
+    elif model.classes is not None and len(model.classes) == 2 and not model.outputs:
         kind = "log-odds of" if model.loss == "logistic" else "score for"
         subject = f"{kind} {subject} = {model.classes[1]}"
     elif model.link == "log" or model.loss == "cox":
@@ -48,7 +62,9 @@ def model_summary(model: Model, n_ranks: int = 1) -> Summary:
     )
     facts = dict(result.summary().facts)
     facts["objective"] += f" ({model.loss} loss, l2 = {model.settings['l2']:g})"
-    if result.lower_bound is None:
+    if dispersion := model.parameters.get("dispersion"):
+        facts["dispersion"] = f"{dispersion:.6g}"
+    if result.lower_bound is None and model.settings["loss"] not in _WITHOUT_PROOF:
         facts["bound"] += '; the solver "exact" looks for one'
     if encoding.origin.units and (units := model.needed_origin().units):
         facts["units"] = "; ".join(f"{name} in {unit}" for name, unit in units.items())

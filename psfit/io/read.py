@@ -133,7 +133,8 @@ def read(
         X.attrs |= {UNITS_ATTRIBUTE: share.origin.units} if share.origin.units else {}
     if share.target is None:
         return X, None
-    return X, pd.Series(share.y(), index=share.positions, name=share.target)
+    kind = pd.CategoricalDtype(order, ordered=True) if (order := share.order()) else None
+    return X, pd.Series(share.y(), share.positions, kind, share.target)
 
 
 def _listed(names: Any) -> list[str]:

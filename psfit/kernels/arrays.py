@@ -23,6 +23,12 @@ NOISE = 1e-24
 LARGEST_EXPONENT = 250.0
 # Beyond delta, Huber's curvature is zero. A little keeps Newton's steps finite.
 LEFT_CURVATURE = 1e-4
+# An estimated dispersion times the mean count stops at about this: Poisson's variance, or nearly.
+LEAST_DISPERSION = 1e-7
+# Ordinal thresholds that are closer than this, or out of order, cost much but not infinitely much.
+LEAST_GAP = 1e-9
+# Stirling's series for log Gamma(x), in odd powers of 1 / x, and where it is right to rounding.
+STIRLING, STIRLING_FROM = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360), 12.0
 # Products with this many vectors cost little more than reading the matrix.
 FEW_PRODUCTS = 4
 

@@ -26,8 +26,9 @@ class Coefficients(Record):
 class Request(Record):
     """A question about a working set of `m` columns and `q` outputs, and room for the answer.
 
-    If there are intercepts, column 0 is all ones. No answer includes the ridge. In `blocks` and
-    `rows`, all outputs share one Hessian: their mean.
+    The first columns stand for any parameters of the loss. If there are intercepts, the next is all
+    ones. No answer includes the ridge. In `blocks` and `rows`, all outputs share one Hessian: their
+    mean.
     """
 
     kind: int

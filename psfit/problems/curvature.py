@@ -55,6 +55,29 @@ class RowCurvature:
 
 
 @dataclass(eq=False)
+class ParameterCurvature:
+    """For an eta that the loss's own parameters head. See `ParameterTerms`."""
+
+    rows: RowCurvature
+    columns: Floats
+    rest: Floats
+
+    def times(self, change: Floats) -> Floats:
+        own, by_row = change[: len(self.rest)], change[len(self.rest) :]
+        by_row = self.rows.times(by_row + own @ self.columns)
+        return device_of(change).xp.concatenate([self.columns @ by_row + self.rest * own, by_row])
+
+    def gram(self, design: Design, left: Any = None) -> Floats:
+        return self.rows.gram(design, left)
+
+    def shared(self) -> Any:
+        return self.rows
+
+    def by_output(self) -> list[Any]:
+        return [self]
+
+
+@dataclass(eq=False)
 class OutputCurvature:
     """For each row, a matrix over the outputs: `diagonal`, and ``-root root'`` off it."""
 

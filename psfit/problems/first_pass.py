@@ -16,7 +16,6 @@ from psfit.problems.constraints import Limits, Linear
 from psfit.problems.design import Design
 from psfit.problems.losses.base import Loss
 from psfit.problems.losses.classification import Logistic
-from psfit.problems.losses.regression import Huber, Squared
 from psfit.problems.null_model import best_intercepts, terms_without_features
 from psfit.problems.objective import LocalObjective
 from psfit.problems.outputs import OutputsDesign
@@ -85,7 +84,7 @@ def build_problem(
     loss, q, device = local.loss, len(level), design.device
     with comm.agreed(), np.errstate(over="ignore", invalid="ignore"):
         value, slopes, _ = terms_without_features(local, null_theta)
-        first = slopes if q == 1 else slopes[0]
+        first = local.by_row(slopes) if q == 1 else slopes[0]
         objective, share, slope = device.get(
             device.xp.stack([value, local.weights.sum(), first.sum()])
         )
@@ -127,6 +126,8 @@ def build_problem(
         self_concordant=loss.self_concordant,
         smoothing=loss.smoothing,
         separable=loss.separable,
+        convex=loss.convex,
+        n_parameters=loss.n_parameters,
         n_outputs=q,
         softmax=q > 1 and isinstance(loss, Logistic),
         least_objective=loss.least,
@@ -135,7 +136,9 @@ def build_problem(
         centre=centre,
         factor=factor,
         level=level,
-        many_levels=() if sparsity.is_constrained else _many_levels(X, sparsity.columns[::q] // q),
+        many_levels=()
+        if sparsity.is_constrained or loss.n_parameters
+        else _many_levels(X, sparsity.columns[::q] // q),
         null_theta=null_theta,
         null_objective=float(null_objective),
         null_gradient=gradient,
@@ -155,7 +158,7 @@ def _without_features(
 ) -> tuple[LocalObjective, Floats, Floats]:
     """The local objective, what was subtracted from each output, and the best intercepts."""
     put, loss = design.device.put, spec.loss
-    if offset is not None and isinstance(loss, Squared | Huber):
+    if offset is not None and loss.of_residuals:
         y, offset = y - offset, None
     if offset is not None and not loss.separable:  # a constant would only risk overflow
         offset = offset - comm.sum(np.array([offset @ weights]))
@@ -169,6 +172,7 @@ def _without_features(
         intercepts = loss.first_intercepts(mean)
         if offset is not None:
             intercepts = intercepts - comm.sum(np.array([offset @ weights]))
+    intercepts = np.append(loss.first_parameters(), intercepts)
     with comm.agreed(), np.errstate(over="ignore", invalid="ignore"):
         y = put(y) - (level[0] if y.ndim == 1 else put(level[:, None]))
         offset = None if offset is None else put(offset)

@@ -13,8 +13,9 @@ from psfit.problems.losses.base import Loss, Terms
 class LocalObjective:
     """``f(theta) = sum_i weights_i loss(y_i, eta_i)`` over this rank's rows, without the ridge.
 
-    theta holds the intercepts that are variables, and then one coefficient per column. All arrays
-    are on the design's device.
+    theta holds any parameters of the loss, the intercepts that are variables, and then one
+    coefficient per column. The parameters are treated as further intercepts, and also head eta
+    and the slopes, before the rows' entries. All arrays are on the design's device.
     """
 
     #: A `Design`, or an `OutputsDesign` if y has the shape (outputs, n).
@@ -23,14 +24,22 @@ class LocalObjective:
     y: Floats
     #: These sum to 1 over all ranks.
     weights: Floats
-    #: How many outputs, from the first, have an intercept. Centring removes a quadratic loss's.
+    #: The parameters, and how many outputs, from the first, have an intercept. Centring removes a
+    #: quadratic loss's.
     n_intercepts: int
     #: A known part of eta.
     offset: Floats | None = None
 
     def __post_init__(self) -> None:
         self.size: int = self.n_intercepts + self.design.shape[1]
-        self.device = self.design.device
+        self.device, self.n_parameters = self.design.device, self.loss.n_parameters
+        self.has_intercept = self.n_intercepts > self.n_parameters
+        #: How many entries each output has before its coefficients.
+        self.lead: int = self.n_parameters + self.has_intercept
+
+    def by_row(self, values: Floats) -> Floats:
+        """Eta or slopes, without the entries of the parameters."""
+        return values[self.n_parameters :] if self.n_parameters else values
 
     def restrict(self, columns: Indices, keep_as: str | None) -> "LocalObjective":
         """The objective with every other coefficient held at zero; see `Design.select`."""
@@ -75,10 +84,12 @@ class LocalObjective:
 
     def plus_intercepts(self, eta: Floats, theta: Floats) -> Floats:
         """`eta`, after adding the intercepts at the head of theta to it."""
-        if self.n_intercepts and eta.ndim == 1:
-            eta += theta[0]
-        elif self.n_intercepts:
+        if self.has_intercept and eta.ndim == 1:
+            eta += theta[self.n_parameters]
+        elif self.has_intercept:
             eta[: self.n_intercepts] += theta[: self.n_intercepts, None]
+        if self.n_parameters:
+            return self.device.xp.concatenate([theta[: self.n_parameters], eta])
         return eta
 
     def row_terms(self, theta: Floats, smoothing: float | None = None) -> Terms:
@@ -88,7 +99,10 @@ class LocalObjective:
     def terms_at(self, eta: Floats, smoothing: float | None = None) -> Terms:
         """`row_terms`, given `predict`'s result."""
         loss = self.loss if smoothing is None else self.loss.smoothed(smoothing)
-        return loss.terms(self.y, eta if self.offset is None else eta + self.offset, self.weights)
+        rows = self.by_row(eta) if self.offset is None else self.by_row(eta) + self.offset
+        if self.n_parameters:
+            return loss.terms_with(self.y, rows, self.weights, eta[: self.n_parameters])
+        return loss.terms(self.y, rows, self.weights)
 
     def unit_curvature(self) -> Curvature:
         """The curvature of a quadratic loss."""
@@ -100,11 +114,14 @@ class LocalObjective:
         """The gradient in theta, given the rows' slopes."""
         gradient = self.device.xp.empty(self.size)
         gradient[: self.n_intercepts] = self.in_intercepts(slopes)
-        gradient[self.n_intercepts :] = self.design.transposed_times(slopes)
+        gradient[self.n_intercepts :] = self.design.transposed_times(self.by_row(slopes))
         return gradient
 
     def in_intercepts(self, slopes: Floats) -> Floats:
         """The head of `gradient`."""
+        if self.n_parameters:
+            head = slopes[: self.n_parameters], self.by_row(slopes).sum()[None]
+            return self.device.xp.concatenate(head)[: self.n_intercepts]
         return (slopes.sum()[None] if slopes.ndim == 1 else slopes.sum(axis=1))[: self.n_intercepts]
 
     def along_intercepts(self, curvature: Curvature) -> Iterator[Floats]:
@@ -113,9 +130,9 @@ class LocalObjective:
             yield from [curvature.weights][: self.n_intercepts]
             return
         for index in range(self.n_intercepts):
-            change = self.device.xp.zeros(self.y.shape)
-            change[index] = 1.0
-            yield curvature.times(change)
+            unit = self.device.xp.zeros(self.n_intercepts)
+            unit[index] = 1.0
+            yield curvature.times(self.plus_intercepts(self.device.xp.zeros(self.y.shape), unit))
 
     def hessian(self, curvature: Curvature) -> Floats:
         """The Hessian in theta."""

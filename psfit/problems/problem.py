@@ -39,6 +39,8 @@ class ProblemSummary:
     self_concordant: bool = True
     separable: bool = True
     smoothing: float = 0.0
+    convex: bool = True
+    n_parameters: int = 0
     #: Each feature has a column for each output. Softmax couples them.
     n_outputs: int = 1
     softmax: bool = False
@@ -50,6 +52,11 @@ class ProblemSummary:
     resolution: float = 0.0
     #: Where this rank's arrays are; the one field that may differ between ranks.
     device: Device = HOST
+
+    @property
+    def lead(self) -> int:
+        """How many entries each output has before its coefficients: parameters and an intercept."""
+        return self.n_parameters + (len(self.null_theta) > self.n_parameters)
 
     @cached_property
     def by_feature(self) -> Sparsity:
@@ -71,6 +78,10 @@ class ProblemSummary:
         coef = np.zeros((len(self.ridge), 1))
         coef[columns, 0] = theta[len(self.null_theta) :]
         return coef, np.array([theta[: len(self.null_theta)].sum()])
+
+    def parameters_of(self, theta: Floats) -> Floats | None:
+        """The loss's own, as they are reported."""
+        return None
 
     def internal(self, coef: Floats) -> Floats:
         """The user's coefficients (features, outputs) as a vector over `sparsity`."""
@@ -128,11 +139,14 @@ class Problem(ProblemSummary):
         coef *= self.factor[:, None]
         if self.user_bounds is not None:  # undo the rounding of the change of units
             coef = np.clip(coef, *self.user_bounds[:, :, None])
-        intercept[:lead] += theta[:lead]
+        intercept[: lead - self.n_parameters] += theta[self.n_parameters : lead]
         if self.local.loss.separable:
             intercept -= self.centre @ coef
         self.local.loss.normalised(coef, intercept, self.bounds is not None)
         return coef, intercept
+
+    def parameters_of(self, theta: Floats) -> Floats | None:
+        return self.local.loss.reported(theta[: self.n_parameters])
 
     def internal(self, coef: Floats) -> Floats:
         columns = self.sparsity.columns

@@ -22,6 +22,8 @@ class Models:
     #: Shapes (columns, models, outputs) and (models, outputs). See `feasible`.
     coef: Floats
     intercepts: Floats
+    #: The loss's own, shape (models, parameters).
+    parameters: Floats | None = None
 
     @classmethod
     def of(cls, problem: Problem, results: Sequence[Compact]) -> "Models":
@@ -34,7 +36,12 @@ class Models:
                 intercepts[index] = compact.result.intercept + problem.centre[rows] @ own
             if compact.result.objective == np.inf:
                 intercepts[index] = np.nan
-        return cls(columns, coef, intercepts - problem.level)
+        count = problem.n_parameters
+        parameters = np.tile(problem.null_theta[:count], (len(results), 1))
+        for row, compact in zip(parameters, results, strict=True):
+            if count and compact.result.parameters is not None:
+                row[:] = problem.local.loss.internal(compact.result.parameters)
+        return cls(columns, coef, intercepts - problem.level, parameters)
 
     @property
     def feasible(self) -> Mask:
@@ -65,4 +72,7 @@ class Models:
                 eta = device.xp.zeros((len(problem.local.weights), len(intercepts)))
             eta = device.xp.ascontiguousarray((eta if rows is None else eta[rows]).T)
             eta += device.put(intercepts)
+            if self.parameters is not None and problem.n_parameters:
+                own = device.put(self.parameters[first : first + step])
+                eta = device.xp.concatenate([own, eta], axis=1)
             yield eta if q == 1 else eta.reshape(len(intercepts) // q, q, eta.shape[1])

@@ -55,4 +55,4 @@ def _in_place_of(larger: Compact, better: Compact) -> Compact:
     own, model = larger.result, better.result
     bound = None if own.lower_bound is None else min(own.lower_bound, model.objective)
     result = replace(own, coef=model.coef, intercept=model.intercept, objective=model.objective)
-    return replace(better, result=replace(result, lower_bound=bound))
+    return replace(better, result=replace(result, lower_bound=bound, parameters=model.parameters))

@@ -87,6 +87,8 @@ class Result(Summarised):
     state: dict[str, Floats] | None = None
     #: The nodes that a solver with a proof examined.
     nodes: int = 0
+    #: The ordinal loss's thresholds, or the negative binomial's dispersion.
+    parameters: Floats | None = None
 
     @property
     def x(self) -> Floats:

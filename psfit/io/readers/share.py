@@ -54,6 +54,12 @@ class Share:
             return column.strings()
         return column.astype(np.float64)
 
+    def order(self) -> list[str] | None:
+        """The target's labels from the lowest to the highest, if the file gives them an order."""
+        assert self.target is not None
+        column = self.aside.cells(self.target)
+        return column.levels if isinstance(column, Text) and column.ordered else None
+
 
 def open_source(
     paths: Paths,

@@ -42,6 +42,12 @@ class Chunk(Record):
     weights: Vector
     #: Huber's delta, or the width of a kink.
     width: float
+    constants: Vector
+    #: The loss's own parameters. It fills `columns` and adds to `rest`, as in a `ParameterTerms`.
+    n_parameters: int
+    parameters: Vector
+    columns: Matrix
+    rest: Matrix
     eta: Matrix
     value: float
     slopes: Matrix
@@ -80,6 +86,8 @@ class Rows(Record):
 
 @compiled
 def _column(rows: Rows, j: int) -> Vector:
+    if j < rows.chunk.n_parameters:
+        return rows.chunk.columns[j]
     return rows.ones if j < rows.lead else tail(rows.Z[j - rows.lead], rows.chunk.first)
 
 
@@ -92,7 +100,7 @@ def _predict(rows: Rows, model: Coefficients) -> None:
             assign(eta, 1.0, tail(rows.offset, chunk.first), chunk.n)
         else:
             fill(eta, 0.0, chunk.n)
-        for j in range(0, model.size, 3):
+        for j in range(chunk.n_parameters, model.size, 3):
             z0, z1 = _column(rows, places[j]), _column(rows, places[smaller(j + 1, last)])
             z2 = _column(rows, places[smaller(j + 2, last)])
             t0, t1 = theta[j], theta[j + 1] if j < last else 0.0
@@ -193,6 +201,22 @@ def _add_blocks(rows: Rows) -> None:
 
 
 @compiled
+def _add_rest(rows: Rows, size: int) -> None:
+    """What the columns of the loss's parameters leave of their gradient and Hessian."""
+    request, rest, count = rows.request, rows.chunk.rest, rows.chunk.n_parameters
+    for i in range(request.n_wanted if request.kind == ROWS else 0):
+        j = request.wanted[i]
+        if j < count:
+            request.rows[request.n_rows + i, j] += rest[1, j]
+    for j in range(0 if request.kind == ROWS else count):
+        request.gradient[j] += rest[0, j]
+        if request.kind == EXPANSION:
+            request.blocks[j, 0] += rest[1, j]
+        elif request.kind == NEWTON and request.n_hessians:
+            request.hessian[j * size + j] += rest[1, j]
+
+
+@compiled
 def answer(rows: Rows) -> int:
     request, chunk = rows.request, rows.chunk
     kind, m, q = request.kind, request.m, request.q
@@ -209,7 +233,9 @@ def answer(rows: Rows) -> int:
     if kind == EXPANSION:
         fill(request.blocks[0], 0.0, m * request.widest)
     fill(request.hessian, 0.0, n_hessians * size * size)
-    chunk.value = 0.0
+    chunk.value, chunk.parameters = 0.0, model.theta
+    for j in range(chunk.n_parameters):
+        chunk.rest[0, j] = chunk.rest[1, j] = 0.0
     for first in range(0, rows.n, rows.chunk_size):
         chunk.first, chunk.n = first, smaller(rows.chunk_size, rows.n - first)
         _predict(rows, model)
@@ -227,5 +253,6 @@ def answer(rows: Rows) -> int:
             _add_hessian(rows, own, places, 0, size, places, size, out, size, True)
         if kind == EXPANSION:
             _add_blocks(rows)
+    _add_rest(rows, size)
     request.value = chunk.value
     return 0

@@ -1,16 +1,30 @@
 """What a loss is."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import LARGEST_EXPONENT, Floats, Mask
 from psfit.kernels.device import device_of
-from psfit.problems.curvature import Curvature, OutputCurvature, RowCurvature
+from psfit.problems.curvature import Curvature, OutputCurvature, ParameterCurvature, RowCurvature
 
 #: The weighted sum of a rank's losses, without dimensions; its gradient in eta; and its Hessian.
 Terms = tuple[Floats, Floats, Curvature]
+
+
+class ParameterTerms(NamedTuple):
+    """The terms of a loss that has parameters, each of which acts as one more column of X would."""
+
+    #: The weighted sum of the losses, and each row's slope and curvature in eta, unweighted.
+    value: float
+    slopes: Floats
+    curvatures: Floats
+    #: Shape (parameters, n): the second derivative in eta and a parameter, over the curvature.
+    columns: Floats
+    #: Shape (2, parameters): what those columns leave of the gradient, and of the Hessian, which
+    #: must be diagonal.
+    rest: Floats
 
 
 class Loss:
@@ -52,6 +66,27 @@ class Loss:
     has_dispersion = False
     #: Whether `derivatives` takes arrays on a GPU.
     runs_on_gpu = False
+    #: Whether it depends on ``y - eta`` alone, so that an offset can be taken off y.
+    of_residuals = False
+    #: What a model calls the numbers that are `reported`.
+    parameter_name: str | None = None
+
+    @property
+    def n_parameters(self) -> int:
+        """How many numbers it estimates beside the coefficients. With any, `with_parameters` takes
+        the place of `derivatives`.
+        """
+        return 0
+
+    @property
+    def convex(self) -> bool:
+        """Whether it is so in its parameters too, as every lower bound assumes."""
+        return True
+
+    @property
+    def constants(self) -> tuple[float, ...]:
+        """What its compiled form needs to know."""
+        return ()
 
     def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
         """Value, slope and curvature in eta. All five are NumPy vectors with an entry per row."""
@@ -70,6 +105,32 @@ class Loss:
         if self.link == "log":
             return np.log(np.maximum(mean, 1e-100))
         return np.zeros(len(mean)) if self.classifies else mean
+
+    def first_parameters(self) -> Floats:
+        """A guess at the parameters of a `prepared` loss, for the model without features."""
+        return np.zeros(0)
+
+    def with_parameters(
+        self, y: Floats, eta: Floats, weights: Floats, parameters: Floats
+    ) -> ParameterTerms:
+        """For one output, from NumPy vectors."""
+        raise NotImplementedError
+
+    def reported(self, parameters: Floats) -> Floats | None:
+        """The parameters as users know them."""
+        return None
+
+    def internal(self, reported: Floats) -> Floats:
+        """The inverse of `reported`."""
+        raise NotImplementedError
+
+    def usual_curvature(self, y: Floats, weights: Floats, comm: Communicator) -> float | None:
+        """The scale of the ridges that are worth trying, if it depends on y. Collective."""
+        return None
+
+    def dispersion_counts(self, y: Floats) -> Floats:
+        """If it `has_dispersion`, each row's factor on that one's logarithm in the deviance."""
+        return np.ones(y.shape)
 
     def smoothed(self, width: float) -> Self:
         """The loss with its kink rounded over another width, which is convex in that too."""
@@ -94,6 +155,16 @@ class Loss:
         kind = RowCurvature if eta.ndim == 1 else OutputCurvature
         return values.sum(), slopes, kind(curvatures)
 
+    def terms_with(self, y: Floats, eta: Floats, weights: Floats, parameters: Floats) -> Terms:
+        """`terms` at these parameters, which head the gradient. The arithmetic is the host's."""
+        device = device_of(eta)
+        y, eta, weights, parameters = map(device.get, (y, eta, weights, parameters))
+        own, put = self.with_parameters(y, eta, weights, parameters), device.put
+        slopes, rows = weights * own.slopes, RowCurvature(put(weights * own.curvatures))
+        gradient = np.append(own.columns @ slopes + own.rest[0], slopes)
+        curvature = ParameterCurvature(rows, put(own.columns), put(own.rest[1]))
+        return put(np.array([own.value]))[0], put(gradient), curvature
+
     def _like(self, eta: Floats, part: Any) -> Floats:
         if getattr(part, "shape", None) != (eta.size,):
             raise ValueError(
@@ -112,6 +183,21 @@ class BuiltInLoss(Loss):
     least = 0.0
     self_concordant = True
     runs_on_gpu = True
+
+
+def mean_of(y: Floats, weights: Floats, comm: Communicator) -> float:
+    """The weighted mean over all ranks and outputs, kept above zero. Collective."""
+    total, weighted = comm.sum(np.array([weights.sum(), np.mean(y @ weights)]))
+    return max(float(weighted / total), 1e-9)
+
+
+def tally(y: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    """The distinct targets, none of which is negative, and the total weight of each."""
+    if y.max(initial=0) <= len(y) and ((whole := y.astype(np.intp)) == y).all():  # without a sort
+        totals = np.bincount(whole, weights).astype(np.float64)
+        return totals.nonzero()[0].astype(np.float64), totals[totals != 0]
+    values, places = np.unique(y, return_inverse=True)
+    return values, np.bincount(places, weights).astype(np.float64)
 
 
 def bounded_exp(eta: Floats) -> Floats:

@@ -1,13 +1,11 @@
 """Losses for numbers. Those with a likelihood are half its deviance."""
 
-import numpy as np
-
 from psfit.comm.base import Communicator
-from psfit.comm.quantiles import weighted_median
+from psfit.comm.quantiles import median_deviation
 from psfit.kernels.arrays import LEFT_CURVATURE, Floats, Mask
 from psfit.kernels.device import device_of
 from psfit.problems.checks import require_number
-from psfit.problems.losses.base import BuiltInLoss, bounded_exp
+from psfit.problems.losses.base import BuiltInLoss, bounded_exp, mean_of
 
 # Huber's constant for 95% efficiency, times the standard deviations in a median absolute deviation.
 _DELTA_PER_DEVIATION = 1.345 * 1.4826
@@ -17,7 +15,7 @@ class Squared(BuiltInLoss):
     """``(y - eta)^2 / 2``."""
 
     name = "squared"
-    quadratic = has_dispersion = True
+    quadratic = has_dispersion = of_residuals = True
 
     def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
         residual = eta - y
@@ -36,6 +34,7 @@ class Huber(BuiltInLoss):
 
     name = "huber"
     self_concordant, has_dispersion, most_curvature = False, True, 1.0
+    of_residuals = True
 
     def __init__(self, delta: float | None = None) -> None:
         if delta is not None:
@@ -45,14 +44,7 @@ class Huber(BuiltInLoss):
     def prepared(self, y: Floats, weights: Floats, comm: Communicator) -> "Huber":
         if self.delta is not None:
             return self
-        rows = np.atleast_2d(y)
-        away = np.concatenate([np.abs(row - weighted_median(row, weights, comm)) for row in rows])
-        weights = np.tile(weights, len(rows))
-        # If most targets are equal, the others give the scale.
-        deviation = weighted_median(away, weights, comm) or weighted_median(
-            away, weights * (away > 0), comm
-        )
-        return Huber(_DELTA_PER_DEVIATION * deviation or 1.0)
+        return Huber(_DELTA_PER_DEVIATION * median_deviation(y, weights, comm) or 1.0)
 
     def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
         assert self.delta is not None
@@ -74,6 +66,9 @@ class Poisson(BuiltInLoss):
 
     def outside_domain(self, y: Floats) -> tuple[Mask, str]:
         return y < 0, "y >= 0"
+
+    def usual_curvature(self, y: Floats, weights: Floats, comm: Communicator) -> float:
+        return mean_of(y, weights, comm)
 
     def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
         xp, mean = device_of(y).xp, bounded_exp(eta)

@@ -292,6 +292,12 @@ class Run:
         return fit
 
     def _require_consensus(self) -> None:
+        if self._problem.n_parameters and not self._parts.on_gram:
+            loss = self._problem.local.loss
+            raise ValueError(
+                f"the {loss.name} loss cannot estimate its {loss.parameter_name} by consensus. "
+                f"Use solver='auto', with at most {LARGEST_FACTOR} columns in a model"
+            )
         if not (self._parts.on_gram or self._problem.local.loss.separable):
             raise ValueError(
                 "the Cox loss does not split into one term for each rank, so it cannot iterate by "
@@ -302,7 +308,7 @@ class Run:
         """The support at which the ADMM ends among the groups `ids`, which include the fit's."""
         problem, q = sums.problem, sums.problem.n_outputs
         core, ask = problem.sparsity.restrict(ids), sums.coordinator.sum
-        ridge, lead = problem.ridge[core.columns[::q]], min(len(problem.null_theta), 1)
+        ridge, lead = problem.ridge[core.columns[::q]], problem.lead - problem.n_parameters
         with self._driver.phase("admm"):
             point = sums.null.point if problem.quadratic else fit.point
             terms = ask("expansion", point, core.columns, np.arange(len(ridge) + 1))

@@ -95,7 +95,7 @@ class CheapProof:
         only = len(fit.ids) == k and not problem.sparsity.has_choice(k)
         if only and problem.sparsity.min_size is None:
             return fit, max(fit.lower, problem.least_objective)
-        if self._driver.timed_out or self._useless:
+        if self._driver.timed_out or self._useless or not problem.convex:
             return fit, problem.least_objective
         bound = problem.least_objective
         if not self.has_gram():

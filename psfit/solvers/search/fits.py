@@ -65,7 +65,7 @@ def _refitted(working: WorkingSet, row: int, accuracy: float, cutoff: float) -> 
         used = state.chosen[row, state.group_of[places]] > 0
         sharp = working.point(places[used], theta.reshape(state.q, -1)[:, used]).theta
     unseen = not (state.request.n_hessians or state.ridge[state.lead :].all())
-    unseen |= working.sparsity.min_size is not None
+    unseen |= working.sparsity.min_size is not None or not working.sums.problem.convex
     return Fit(
         fit.ids, fit.point, fit.objective, fit.converged, sharp, bool(state.doubtful or unseen)
     )
@@ -96,7 +96,7 @@ def report(
         driver.record(fit.objective)
     coef, intercept = problem.in_user_units(fit.point.columns, fit.point.theta)
     result = driver.result(coef, fit.objective, method, exhausted)
-    result.intercept = intercept
+    result.intercept, result.parameters = intercept, problem.parameters_of(fit.point.theta)
     result.n_samples = problem.n_samples
     result.passes = problem.passes()
     perfect = fit.objective <= 1e-8 * problem.null_objective
@@ -144,7 +144,7 @@ def _without_model(sums: RowSums, method: str, *, proven: bool) -> Result:
 def _has_gone_flat(sums: RowSums, fit: Fit) -> bool:
     """Whether an output has lost nearly all of the null model's curvature in some direction."""
     problem, columns, q = sums.problem, fit.point.columns, sums.problem.n_outputs
-    size = len(columns) // q + min(len(problem.null_theta), 1)
+    size = len(columns) // q + problem.lead
     null = replace(fit.point, theta=np.append(problem.null_theta, np.zeros(len(columns))))
     if has_many_levels(sums, features := columns[::q] // q):
         hessian = Elimination(sums, features)
@@ -158,7 +158,8 @@ def _has_gone_flat(sums: RowSums, fit: Fit) -> bool:
         sums.coordinator.sum("newton_terms", point, q)[1 + q * size :].reshape(q, size, size)
         for point in (null, fit.point)
     )
-    for before, after in zip(at_null, at_fit, strict=True):
+    own = slice(0 if problem.convex else problem.n_parameters, None)  # a dispersion may vanish
+    for before, after in zip(at_null[:, own, own], at_fit[:, own, own], strict=True):
         factor = Cholesky(before)
         root = factor.inverse_root()
         if (

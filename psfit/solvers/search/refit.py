@@ -208,7 +208,7 @@ def _minimise(s: State, accuracy: float, cutoff: float) -> float:
     if not (value <= s.null_value or (s.constrained and s.quadratic)):
         fill(point.theta, 0.0, size)
         for a in range(s.q * s.lead):
-            point.theta[a * point.size] = s.null_intercepts[a]
+            point.theta[a // s.lead * point.size + a % s.lead] = s.null_intercepts[a]
         value = _evaluate(s, True, known)
     _accept(s, False)
     if s.constrained:  # this step is a quadratic's only one; else it keeps all later ones feasible

@@ -63,7 +63,7 @@ class Search:
         self._effort, self._rows = self._efforts[0], range(SIZES, SIZES + len(ks))
         self._all = sums.problem.by_feature
         self._seeds = count(sums.driver.control.seed % 2**31 * 1000)
-        lead, slots = min(len(sums.problem.null_theta), 1), SIZES + len(ks)
+        lead, slots = sums.problem.lead, SIZES + len(ks)
         # What the compiled search keeps for each size. It outlasts a working set.
         self._origins, self._gained, self._downwards, self._upwards = np.zeros((4, slots), np.intp)
         self._drop_costs, self._add_gains = np.zeros((2, slots))

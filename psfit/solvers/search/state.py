@@ -26,7 +26,7 @@ FINISH, RETURN = 1, 2
 class State(Record):
     """A search on a working set of m columns in groups, with q outputs.
 
-    Intercepts are the coefficients of a forced first group, and `k` counts it.
+    Any parameters of the loss, and the intercepts, are `lead` forced groups, which `k` counts.
     """
 
     request: Request

@@ -49,11 +49,11 @@ class WorkingSet:
         problem, whole = sums.problem, sums.problem.by_feature
         self.sums, self.n_sizes, self.cancelled, self._original = sums, n_sizes, False, twin
         self.sparsity = sparsity = whole if len(ids) == len(whole) else whole.restrict(ids)
-        self._q, self._lead = q, _ = problem.n_outputs, min(len(problem.null_theta), 1)
+        self._q, self._lead = q, _ = problem.n_outputs, problem.lead
         #: The problem's own numbers for the coefficients, shape (features, outputs).
         self.columns = q * sparsity.columns[:, None] + np.arange(q)
         self._errors: list[BaseException] = []
-        self._intercept_row = np.zeros(0)
+        self._lead_rows = np.zeros((0, 0))
         self.gram: Floats | None = None
         eliminates = not n_sizes and has_many_levels(sums, sparsity.columns)
         self._elimination = Elimination(sums, sparsity.columns) if eliminates else None
@@ -98,7 +98,7 @@ class WorkingSet:
         box = np.full((2, m), [[-np.inf], [np.inf]])
         if bounded := sparsity.box is not None:
             box[:, lead:] = sparsity.box
-        intercepts = np.zeros(q)
+        intercepts = np.zeros(q * max(lead, 1))
         intercepts[: len(problem.null_theta)] = problem.null_theta
         request = Request(
             m=m,
@@ -256,9 +256,10 @@ class WorkingSet:
         used = np.flatnonzero(theta[:, :, lead:].any(axis=(0, 1)))
         used = used[self.sparsity.columns[used].argsort()]
         coef = theta[:, :, lead + used].transpose(2, 0, 1)
-        intercepts = theta[:, :, :lead].sum(axis=2)
+        count = self.sums.problem.n_parameters
+        intercepts = theta[:, :, count:lead].sum(axis=2)
         intercepts[state.converged[SIZES:] < 0] = np.nan
-        return Models(self.sparsity.columns[used], coef, intercepts)
+        return Models(self.sparsity.columns[used], coef, intercepts, theta[:, 0, :count].copy())
 
     def release(self) -> None:
         """Let go of the columns, so that a larger set can take their memory."""
@@ -290,7 +291,7 @@ class WorkingSet:
         groups = self.sparsity.admitted(self.sparsity.locate(ids))
         state.chosen[row, : self._lead] = state.chosen[row, self._lead + groups] = 1.0
         theta = state.theta[row].reshape(self._q, -1)
-        theta[:lead, :1] = start.theta[:lead, None]
+        theta[:, : self._lead].flat[:lead] = start.theta[:lead]
         if len(start.columns):
             _, own, theirs = np.intersect1d(self.columns, start.columns, True, True)
             theta[own % self._q, self._lead + own // self._q] = start.theta[lead + theirs]
@@ -378,15 +379,21 @@ class WorkingSet:
                 left = self.columns[wanted[own] - lead].ravel()
                 rows[own, lead:] = ask("hessian_rows", point, left, self.columns.ravel())
             if lead:
-                rows[~own], rows[:, 0] = self._intercept_row, self._intercept_row[wanted]
+                rows[~own] = self._lead_rows[wanted[~own]]
+                rows[:, :lead] = self._lead_rows[:, wanted].T
         elif kind == WHOLE_GRADIENT:
             request.gradient[: q * m].reshape(q, m)[:, lead:] = (
                 ask("gradient_on", point, self.columns.ravel()).reshape(-1, q).T
             )
         elif kind == EXPANSION:
             total = ask("expansion", point, self.columns.ravel(), self.sparsity.starts)
-            request.gradient[: q * m], request.blocks[:] = total[:q].ravel(), total[q + 1 :].T
-            self._intercept_row = total[q]
+            count = self.sums.problem.n_parameters
+            request.gradient[count : q * m] = total[:q].ravel()
+            request.blocks[count:], self._lead_rows = total[q + 1 :].T, total[q : q + 1]
+            if count:
+                total = ask("lead_rows", point, self.columns.ravel())
+                request.gradient[:m], self._lead_rows = total[0], total[1:]
+                request.blocks[:lead, 0] = self._lead_rows.diagonal()
         else:
             total = ask("newton_terms", point, request.n_hessians if kind == NEWTON and size else 0)
             request.value, request.gradient[: q * size] = total[0], total[1 : 1 + q * size]

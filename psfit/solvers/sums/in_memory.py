@@ -11,7 +11,12 @@ from psfit.kernels.calling import pointer_to
 from psfit.kernels.records import Pointer
 from psfit.kernels.request import GRADIENT, NEWTON, ROWS, Coefficients, Request
 from psfit.problems.losses import Cox, Gamma, Hinge, Huber, Logistic, Poisson, Squared, SquaredHinge
+from psfit.problems.losses.base import tally
 from psfit.problems.losses.classification import LogisticLabels
+from psfit.problems.losses.negative_binomial import NegativeBinomial
+from psfit.problems.losses.ordinal import Ordinal
+from psfit.problems.losses.quantile import Quantile
+from psfit.problems.losses.tweedie import Tweedie
 from psfit.problems.objective import LocalObjective
 
 # By exact type, since a subclass may have other derivatives.
@@ -25,6 +30,10 @@ _KERNELS: dict[type, str] = {
     SquaredHinge: "squared_hinge",
     Hinge: "hinge",
     Cox: "cox",
+    Quantile: "quantile",
+    Tweedie: "tweedie",
+    NegativeBinomial: "negative_binomial",
+    Ordinal: "logistic",  # of two classes
 }
 # Columns that are no dense copy yet become one up to this many entries.
 _DENSE_ENTRIES = 1 << 20
@@ -47,7 +56,7 @@ class CompiledSums(Pointer):
     """Answers a request from `dense_columns`."""
 
     def __init__(self, objective: LocalObjective, Z: Floats, request: Request) -> None:
-        from psfit.kernels.compiled import row_losses, row_sums
+        from psfit.kernels.compiled import parametric_losses, row_losses, row_sums
 
         loss: Any = objective.loss
         n, q, m = Z.shape[1], request.q, request.m
@@ -59,6 +68,7 @@ class CompiledSums(Pointer):
             y=np.ascontiguousarray(objective.y, np.float64).reshape(q, n),
             weights=np.ascontiguousarray(objective.weights),
             width=getattr(loss, "delta", 0.0),
+            constants=np.array([*loss.constants, 0.0]),
             eta=memory[:q],
             slopes=memory[q : 2 * q],
             curvatures=memory[2 * q : 3 * q],
@@ -87,7 +97,16 @@ class CompiledSums(Pointer):
             self._terms = row_losses.Risks.of(chunk, loss.sets)
             rows.set(coupling=pointer_to(row_losses.risk_means, self._terms), coupled=1)
             rows.set(coupling_of_diagonal=pointer_to(row_losses.risk_squares, self._terms))
-        rows.set(loss=pointer_to(getattr(row_losses, name), self._terms))
+        if count := loss.n_parameters:
+            chunk.set(
+                n_parameters=count, columns=np.zeros((count, size)), rest=np.empty((2, count))
+            )
+            name = f"{loss.name}_with_parameters"
+            values, totals = tally(objective.y, objective.weights)
+            self._terms = parametric_losses.Tallied(chunk=chunk, n_rows=n, n_values=len(values))
+            self._terms.set(values=values, totals=totals, scratch=np.empty(count + 3))
+        kernel = getattr(row_losses if hasattr(row_losses, name) else parametric_losses, name)
+        rows.set(loss=pointer_to(kernel, self._terms))
         super().__init__(pointer_to(row_sums.answer, rows).address, rows.address)
 
 
@@ -98,7 +117,7 @@ class CompiledShare:
     """
 
     def __init__(self, objective: LocalObjective, Z: Floats) -> None:
-        self._n_intercepts, self._lead = objective.n_intercepts, min(objective.n_intercepts, 1)
+        self._n_intercepts, self._lead = objective.n_intercepts, objective.lead
         self._smoothing = objective.loss.smoothing
         self._request = Request(m=self._lead + len(Z), q=objective.design.shape[1] // len(Z))
         self._answer = CompiledSums(objective, Z, self._request)
@@ -128,7 +147,7 @@ class CompiledShare:
     def _model(self, features: Indices, theta: Floats) -> Coefficients:
         q, lead, n_intercepts = self._request.q, self._lead, self._n_intercepts
         table = np.zeros((q, lead + len(features)))
-        table[:n_intercepts, :lead] = theta[:n_intercepts, None]
+        table[:, :lead].flat[:n_intercepts] = theta[:n_intercepts]
         table[:, lead:] = theta[n_intercepts:].reshape(-1, q).T
         places = np.concatenate([np.arange(lead), lead + features])
         return Coefficients(size=len(places), places=places, theta=table.ravel())

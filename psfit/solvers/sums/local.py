@@ -60,7 +60,8 @@ class LocalSums:
         """The requests that a coordinator can make, by name."""
         for_search = self.keep, self.newton_terms, self.expansion, self.hessian_rows, self.gradients
         for_proofs = self.derivatives, self.in_intercepts, self.gradient_on, self.gram
-        return {routine.__name__: routine for routine in (*for_search, *for_proofs, self.by_row)}
+        every = *for_search, *for_proofs, self.by_row, self.lead_rows
+        return {routine.__name__: routine for routine in every}
 
     def keep(self, columns: Indices, combinations: Sequence[Combination] = ()) -> Floats:
         """Prepare for many requests about these columns. There is nothing to sum.
@@ -127,7 +128,7 @@ class LocalSums:
     def gradients(self, points: list[Point]) -> Floats:
         """The gradient in every coefficient at each point, as rows, in one pass over X."""
         design, xp = self._objective.design, self._device.xp
-        slopes = [self._row_terms(point)[1] for point in points]
+        slopes = [self._slopes(point) for point in points]
         if len(points) == 1 or self._objective.y.ndim > 1:
             return xp.stack([design.transposed_times(part) for part in slopes])
         return design.transposed_times(xp.stack(slopes))
@@ -141,7 +142,11 @@ class LocalSums:
         parts = [value[None], objective.gradient_by_output(slopes).ravel()]
         if n_hessians:
             curvature, one = self._curvatures(point), objective.one_output()
-            each = curvature.by_output() if n_hessians > 1 else [curvature.shared()]
+            each = (
+                curvature.by_output()
+                if n_hessians > 1 or one is objective
+                else [curvature.shared()]
+            )
             parts += [one.hessian(own).ravel() for own in each]
         return xp.concatenate(parts)
 
@@ -150,8 +155,8 @@ class LocalSums:
         shared Hessian's row for the intercept, and a `Request`'s blocks, transposed.
         """
         objective, xp = self._view(columns), self._device.xp
-        (_, slopes, _), curvature = self._row_terms(point), self._curvatures(point).shared()
-        design, lead, sizes = objective.features, min(objective.n_intercepts, 1), np.diff(starts)
+        slopes, curvature = self._slopes(point), self._curvatures(point).shared()
+        design, lead, sizes = objective.features, int(objective.has_intercept), np.diff(starts)
         q = 1 if slopes.ndim == 1 else len(slopes)
         sums = xp.zeros((q + 1 + int(sizes.max()), lead + design.shape[1]))
         moments = curvature.moments(design, slopes if q == 1 else slopes[0])
@@ -170,6 +175,14 @@ class LocalSums:
                     own = slice(a - first, z - first)
                     sums[q + 1 : q + 1 + z - a, lead + a : lead + z] = gram[own, own]
         return sums
+
+    def lead_rows(self, point: Point, columns: Indices) -> Floats:
+        """In theta on `columns`, as rows: the gradient, and the Hessian's rows for the loss's
+        parameters and the intercept.
+        """
+        objective, (_, slopes, curvature) = self._view(columns), self._row_terms(point)
+        changes = slopes, *objective.along_intercepts(curvature)
+        return self._device.xp.stack(list(map(objective.gradient, changes)))
 
     def hessian_rows(self, point: Point, left: Indices | None, columns: Indices) -> Floats:
         """The shared Hessian between the features of `left`, or of `columns`, and of `columns`."""
@@ -198,7 +211,7 @@ class LocalSums:
 
     def gradient_on(self, point: Point, columns: Indices) -> Floats:
         """The gradient in the coefficients of `columns`."""
-        return self._view(columns).design.transposed_times(self._row_terms(point)[1])
+        return self._view(columns).design.transposed_times(self._slopes(point))
 
     def gram(self, point: Point, columns: Indices) -> Floats:
         """The Hessian in the coefficients of `columns`."""
@@ -251,6 +264,9 @@ class LocalSums:
             theta = self._device.put(point.theta)
             self._terms = key, self.restricted(point.columns).row_terms(theta, point.smoothing)
         return self._terms[1]
+
+    def _slopes(self, point: Point) -> Floats:
+        return self._objective.by_row(self._row_terms(point)[1])
 
     def _curvatures(self, point: Point) -> Curvature:
         objective = self._objective

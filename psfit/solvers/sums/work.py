@@ -32,6 +32,7 @@ class Work:
             self.height = min(rows, 5 * problem.entries // p + 1)
         #: The loss of every row, reading one column, and one entry of a Hessian.
         self.per_evaluation = _COMPILED_REQUEST + _LOSS_ROW * rows * problem.n_outputs
+        self.per_evaluation += _LOSS_ROW * rows * bool(problem.n_parameters)
         self.per_column = 2 * _STREAMED_ENTRY * self.height if n else _USERS_GRADIENT
         self.per_entry = _MULTIPLY_ADD * self.height + 1
         #: What risk sets add to an entry of the diagonal.
