@@ -39,6 +39,7 @@ SECTIONS = {
     "proof-ranks": Section("proofs:on_ranks"),
     "proof-solvers": Section("proofs:which_solver", ("pyscipopt", "highspy")),
     "losses": Section("models:other_losses", ("abess",), needs_data=True),
+    "ordinal": Section("ordinal:against_abess", ("abess",), needs_data=True),
     "text": Section("columns:text", ("glum",), needs_data=True),
     "genotypes": Section("columns:genotypes"),
     "ablation": Section("ablation:parts", needs_data=True),
