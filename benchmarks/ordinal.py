@@ -1,5 +1,6 @@
 """Proportional odds models against abess."""
 
+import time
 from functools import partial
 
 import abess
@@ -41,7 +42,7 @@ def against_abess():
             peer = abess.OrdinalRegression(support_size=[k], thread=1)
             best = model.fit(X, y).result_.objective
             fits = {"psfit": partial(model.fit, X, y)}, {"abess": partial(peer.fit, X, y)}
-            ours, theirs = race(*fits, allowance=1.5).values()
+            ours, theirs = race(*fits, allowance=1.5, clock=time.process_time).values()
             support = np.flatnonzero(theirs.answer.coef_)
             excess = above(model.fit(X[:, support], y).result_.objective, best)
             target = verdict("faster", theirs.ratio(ours) > 1)

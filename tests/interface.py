@@ -39,6 +39,9 @@ HANDED = (BestSubsets, Candidate, Stability, State, Step, Traffic, Validation)
 OPAQUE = {
     "Loss": {"classifies", "derivatives", "link"},
     "Huber": {"delta"},
+    "NegativeBinomial": {"dispersion"},
+    "Quantile": {"quantile"},
+    "Tweedie": {"power"},
     "OnDisk": {"shape"},
     "Summary": set(),
 }
@@ -146,7 +149,7 @@ def _members(label, kind, instance=None):
 
 def _instance(kind):
     """One that has all its attributes, if the class does not declare them."""
-    if kind is psfit.losses.Huber:
+    if kind in psfit.problems.losses.ADJUSTABLE.values():
         return kind()
     if not hasattr(kind, "fit"):
         return None

@@ -233,7 +233,7 @@ def test_ranks_agree_with_one_process(kind, tuned, monkeypatch):
 def test_a_saved_model_predicts_and_fits_alike(kind, tmp_path):
     X, y = drawn(kind)
     frame = pd.DataFrame(X).add_prefix("x").assign(site=np.array(list("abc"))[np.arange(120) % 3])
-    model = estimator(kind, l2=0.01, include=["site"], bounds=None).fit(frame, y)
+    model = estimator(kind, l2=0.01, include=["site"]).fit(frame, y)
     psfit.save(model, tmp_path / "model.json")
     loaded, method = psfit.load(tmp_path / "model.json"), "predict" + "_proba" * (kind == "ordinal")
     assert json.loads((tmp_path / "model.json").read_text())["version"] == 5
@@ -262,6 +262,36 @@ def test_an_ordered_categorical_keeps_its_order():
             estimator("ordinal", comm=comm).fit(X, own)
 
     run_agents(2, agent)
+
+
+def test_a_scorer_gets_each_folds_thresholds_and_the_classes_in_order():
+    X, y = drawn("ordinal")
+    labels = pd.Categorical.from_codes(y, ["none", "mild", "bad", "awful"], ordered=True)
+    own, scored = (
+        estimator("ordinal", 4, tuned=True, scoring=scoring).fit(X, labels).validation_.scores
+        for scoring in (None, "neg_log_loss")
+    )
+    assert_allclose(scored, own)
+
+
+def test_a_users_loss_keeps_its_own_constants():
+    class Scaled(psfit.losses.Loss):
+        def __init__(self):
+            self.constants, self.convex = {"scale": 2.0}, True
+
+        def derivatives(self, y, eta):
+            return (eta - y) ** 2, 2 * (eta - y), np.full(len(y), self.constants["scale"])
+
+    X, y = drawn("quantile")
+    assert_same_model(*(SparseRegressor(2, loss=x).fit(X, y) for x in (Scaled(), "squared")))
+
+
+def test_a_quantile_fit_finds_weak_features_beside_a_strong_one():
+    X, y = drawn("quantile", 40, 8, seed=3)
+    y += 300 * X[:, 1]
+    others = combinations([0, *range(2, 8)], 4)
+    best = min(least_objective("quantile", X[:, (1, *own)], y, np.ones(40)) for own in others)
+    assert estimator("quantile", 5).fit(X, y).result_.objective == pytest.approx(best)
 
 
 def test_separated_ordinal_classes_warn():

@@ -86,6 +86,17 @@ def test_a_model_of_version_1_predicts():
     assert list(model.support_) == [True, False, True]
 
 
+def test_models_of_version_5_keep_their_losses_parameters():
+    rows = pd.DataFrame({"dose": [0.0, 2.0], "age": [40.0, 50.0]})
+    model = psfit.load(STORED / "model-v5-ordinal.json")
+    assert list(model.classes_) == ["none", "mild", "bad"]
+    at_most = 1 / (1 + np.exp(rows.to_numpy() @ model.coef_.T - model.thresholds_))
+    assert_allclose(model.predict_proba(rows).cumsum(axis=1)[:, :-1], at_most)
+    assert_allclose(model.thresholds_, [1.7871, 3.653], atol=1e-4)
+    model = psfit.load(STORED / "model-v5-counts.json")
+    assert_allclose([model.dispersion_, *model.predict(rows)], [0.427, 1.033, 7.4681], atol=1e-4)
+
+
 def test_a_model_of_version_2_predicts():
     model = psfit.load(STORED / "model-v2.json")
     row = pd.DataFrame({"size": [1.0], "town": ["a"], "noise": [3.0]})

@@ -15,7 +15,7 @@ from psfit.estimators.regressor import SparseRegressor
 from psfit.estimators.solving import solve
 from psfit.estimators.studies import fit_path
 from psfit.kernels.arrays import STORED_TYPES
-from psfit.problems.losses import LOSSES
+from psfit.problems.losses import LOSSES, NegativeBinomial
 from psfit.problems.quadratic import QuadraticProblem
 from psfit.solvers import BiCADMM, BranchAndBound
 
@@ -48,6 +48,7 @@ def _fits(X: np.ndarray, y: np.ndarray) -> None:
                 SparseClassifier(2, loss=name, effort="low").fit(X, labels)
         elif loss.separable:
             SparseRegressor(2, loss=name, effort="low").fit(X, y)
+    SparseRegressor(2, loss=NegativeBinomial(1.0), effort="low").fit(X, y)
     SparseCox(2, effort="low").fit(X, np.column_stack([y, classes > 0]))
     for solver in (BiCADMM(), BranchAndBound(node_limit=20)):
         SparseRegressor(10, l2=0.1, solver=solver).fit(X, y)

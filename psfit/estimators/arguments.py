@@ -158,8 +158,9 @@ def _order_of(y: Any) -> list[Any] | None:
     """The categories of an ordered categorical, which may be a frame's only column."""
     dtype = y.dtypes.iloc[0] if isinstance(y, pd.DataFrame) and y.shape[1] == 1 else None
     dtype = getattr(y, "dtype", None) if dtype is None else dtype
-    ordered = isinstance(dtype, pd.CategoricalDtype) and dtype.ordered
-    return dtype.categories.tolist() if ordered else None
+    if isinstance(dtype, pd.CategoricalDtype) and dtype.ordered:
+        return dtype.categories.tolist()
+    return None
 
 
 def _indexes(arguments: dict[str, Any]) -> dict[str, pd.Index]:

@@ -11,6 +11,7 @@ from psfit.estimators.cox import Survival
 from psfit.estimators.persistence import plain_kind
 from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats
+from psfit.problems.losses import Ordinal
 from psfit.problems.problem import Problem
 from psfit.solvers.models import Models
 
@@ -50,7 +51,8 @@ def held_out_scores(
         parts = comm.by_shard(own)[0]
         return np.concatenate([part for part in parts if part.size] or [own], axis)
 
-    y, weights = of_all_ranks(ready.given_y[rows]), of_all_ranks(target.weights[rows])
+    given = target.y.astype(np.intp) if _by_position(ready) else ready.given_y
+    y, weights = of_all_ranks(given[rows]), of_all_ranks(target.weights[rows])
     by_row = {} if (weights == 1).all() else {"sample_weight": weights}
     scorer, estimator, scores = scorer_of(scoring), _taking_predictors(ready, problem), []
     for name in ("strata", "entry"):  # for a scorer that takes them
@@ -60,12 +62,20 @@ def held_out_scores(
     for models in drafts:
         with comm.agreed():
             own = np.concatenate(list(map(device.get, models.batches(problem, device.put(rows)))))
+        parameters, own = np.split(own, [problem.n_parameters], axis=-1)
         etas = of_all_ranks(own.reshape(len(own), problem.n_outputs, len(rows)) + known, -1)
         with comm.agreed():
-            for eta, feasible in zip(etas, models.feasible, strict=True) if comm.rank == 0 else ():
+            each = zip(etas, parameters, models.feasible, strict=True)
+            for eta, theta, feasible in each if comm.rank == 0 else ():
+                estimator.result_.parameters = problem.parameters_of(theta)
                 X = eta[0] if len(eta) == 1 else eta.T
                 scores.append(-float(scorer(estimator, X, y, **by_row)) if feasible else np.inf)
     return comm.broadcast(np.array(scores))
+
+
+def _by_position(ready: Training) -> bool:
+    """Whether ordinal classes go by their numbers, since scorers take labels to be sorted."""
+    return isinstance(ready.spec.loss, Ordinal) and bool(ready.target.order)
 
 
 def _taking_predictors(ready: Training, problem: Problem) -> Any:
@@ -73,6 +83,8 @@ def _taking_predictors(ready: Training, problem: Problem) -> Any:
     blank = np.zeros((len(problem.factor), problem.n_outputs))
     result = replace(ready.driver.result(blank, 0.0, "", None), intercept=blank[0])
     model = replace(ready.model(result), offset=None)
+    if model.classes is not None and _by_position(ready):
+        model = replace(model, classes=np.arange(len(model.classes)))
     estimator = plain_kind(model)()
     estimator.loss = ready.settings.loss
     estimator._adopt(model)

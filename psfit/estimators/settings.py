@@ -21,7 +21,7 @@ from psfit.problems.checks import (
 )
 from psfit.problems.constraints import Limits, Linear
 from psfit.problems.first_pass import Specification
-from psfit.problems.losses import LOSSES, Cox, Loss
+from psfit.problems.losses import LOSSES, Cox, Loss, Ordinal
 from psfit.solvers import BiCADMM, BranchAndBound, DiHOA, DiPOA, FederatedGates, TrackingAL
 from psfit.solvers.driver import Solver
 from psfit.solvers.search.constants import EFFORTS
@@ -186,7 +186,7 @@ class Settings:
 
     def _require_parameters_suit(self, loss: Loss, n_outputs: int) -> None:
         """What a loss needs in order to estimate parameters of its own."""
-        if loss.name == "ordinal" and not self.fit_intercept:
+        if isinstance(loss, Ordinal) and not self.fit_intercept:
             raise ValueError("the ordinal loss needs fit_intercept: its thresholds are intercepts")
         if not loss.n_parameters:
             return

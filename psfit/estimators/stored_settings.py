@@ -34,8 +34,8 @@ def stored(settings: Settings) -> dict[str, Any]:
     if isinstance(settings.class_weight, Mapping):  # JSON has no keys that are numbers
         pairs = ([plain(label), float(weight)] for label, weight in settings.class_weight.items())
         values["class_weight"] = sorted(pairs, key=repr)
-    if type(settings.loss) in ADJUSTABLE.values():
-        values["loss"] = {"name": settings.loss.name, **vars(settings.loss)}
+    if type(loss := settings.loss) in ADJUSTABLE.values():
+        values["loss"] = {"name": loss.name, loss.setting: getattr(loss, loss.setting)}
     elif isinstance(settings.loss, Loss):
         values["loss"] = {"name": "custom", "class": type(settings.loss).__name__}
     if not isinstance(settings.random_state, Integral):
@@ -58,8 +58,8 @@ def restored(saved: dict[str, Any]) -> dict[str, Any]:
     if unknown := values.keys() - {field.name for field in fields(Settings)}:
         raise ValueError(f"{unknown.pop()!r} is unknown")
     if isinstance(loss := values["loss"], dict):
-        kind = ADJUSTABLE.get((own := dict(loss)).pop("name"))
-        values["loss"] = kind(**own) if kind else UnloadedLoss(loss["class"])
+        kind = ADJUSTABLE.get(loss["name"])
+        values["loss"] = kind(loss[kind.setting]) if kind else UnloadedLoss(loss["class"])
     if isinstance(values.get("class_weight"), list):
         values["class_weight"] = dict(values["class_weight"])
     if values.get("bounds") is not None:

@@ -42,6 +42,8 @@ class Request(Record):
     #: The width over which a kink is rounded off at `point`.
     smoothing: float
     centre: Coefficients
+    #: That width in the quadratic model, and so for every kind from `WHOLE_GRADIENT` on.
+    model_smoothing: float
     n_wanted: int
     wanted: Integers
 

@@ -126,6 +126,7 @@ def build_problem(
         self_concordant=loss.self_concordant,
         smoothing=loss.smoothing,
         separable=loss.separable,
+        narrows=loss.of_residuals and loss.smoothing > 0,
         convex=loss.convex,
         n_parameters=loss.n_parameters,
         n_outputs=q,

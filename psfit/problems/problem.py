@@ -39,6 +39,8 @@ class ProblemSummary:
     self_concordant: bool = True
     separable: bool = True
     smoothing: float = 0.0
+    #: Whether the kink is in the residuals, and so needs less rounding as they shrink.
+    narrows: bool = False
     convex: bool = True
     n_parameters: int = 0
     #: Each feature has a column for each output. Softmax couples them.

@@ -13,7 +13,7 @@ import psfit
 from benchmarks import gpu as benchmark
 from psfit.cli import main
 from psfit.solvers import BiCADMM, FederatedGates
-from tests import models
+from tests import models, test_more_losses
 from tests.truth import assert_same_model, estimator, objective_on, problem
 
 FORMS = {
@@ -80,6 +80,16 @@ def test_every_model(gpu, all_on_device, kind, seed):
         data.fit(**options, solver=solver, device=name, effort="low") for name in ("cuda", "cpu")
     ]
     assert_same_model(*fits, 1e-6)
+
+
+@test_more_losses.every_kind
+def test_losses_with_settings_or_parameters(gpu, all_on_device, kind):
+    X, y = test_more_losses.drawn(kind, p=5)
+    here = test_more_losses.estimator(kind, [2], tuned=True, cv=2, effort="low", device="cpu")
+    there = clone(here.fit(X, y)).set_params(device="cuda").fit(X, y)
+    assert there.result_.device == "cuda:0"
+    assert_same_model(there, here, 1e-6)
+    assert_allclose(there.validation_.scores, here.validation_.scores, rtol=1e-5)
 
 
 @pytest.mark.parametrize("criterion", ["cv", "bic"])

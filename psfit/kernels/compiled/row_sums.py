@@ -69,8 +69,7 @@ class Rows(Record):
     ones: Vector
     offset: Vector
     has_offset: int
-    #: The width of a kink in the quadratic model; 0 without one.
-    smoothing: float
+    has_kink: int
     chunk: Chunk
     chunk_size: int
     loss: Pointer
@@ -224,8 +223,8 @@ def answer(rows: Rows) -> int:
     size, places = model.size, model.places
     columns, width = (places, size) if kind < WHOLE_GRADIENT else (rows.every, m)
     n_hessians = request.n_hessians if kind == NEWTON else 0
-    if rows.smoothing:
-        chunk.width = request.smoothing if kind < WHOLE_GRADIENT else rows.smoothing
+    if rows.has_kink:
+        chunk.width = request.smoothing if kind < WHOLE_GRADIENT else request.model_smoothing
     if kind == ROWS:
         fill(request.rows[request.n_rows], 0.0, request.n_wanted * m)
     else:

@@ -13,5 +13,5 @@ LOSSES: dict[str, Loss] = {
     kind.name: kind()
     for kind in (Squared, Huber, Poisson, Gamma, Logistic, Hinge, SquaredHinge, Cox)
 } | {kind.name: kind() for kind in (Quantile, Tweedie, NegativeBinomial, Ordinal)}
-#: The losses that users may give a setting, which is each one's only public attribute.
+#: The losses that users may give a `setting`.
 ADJUSTABLE = {kind.name: kind for kind in (Huber, Quantile, Tweedie, NegativeBinomial)}

@@ -70,23 +70,12 @@ class Loss:
     of_residuals = False
     #: What a model calls the numbers that are `reported`.
     parameter_name: str | None = None
-
-    @property
-    def n_parameters(self) -> int:
-        """How many numbers it estimates beside the coefficients. With any, `with_parameters` takes
-        the place of `derivatives`.
-        """
-        return 0
-
-    @property
-    def convex(self) -> bool:
-        """Whether it is so in its parameters too, as every lower bound assumes."""
-        return True
-
-    @property
-    def constants(self) -> tuple[float, ...]:
-        """What its compiled form needs to know."""
-        return ()
+    #: How many it estimates. With any, `with_parameters` takes the place of `derivatives`.
+    n_parameters = 0
+    #: Whether it is convex in those too, as every lower bound assumes.
+    convex = True
+    #: What its compiled form needs to know.
+    constants: tuple[float, ...] = ()
 
     def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
         """Value, slope and curvature in eta. All five are NumPy vectors with an entry per row."""
@@ -183,6 +172,13 @@ class BuiltInLoss(Loss):
     least = 0.0
     self_concordant = True
     runs_on_gpu = True
+    #: The name of the one argument that users may give it, and of the attribute that keeps it.
+    setting = ""
+
+    def __repr__(self) -> str:
+        if "setting" not in vars(type(self)):  # a subclass may have others
+            return super().__repr__()
+        return f"{type(self).__name__}({self.setting}={getattr(self, self.setting)!r})"
 
 
 def mean_of(y: Floats, weights: Floats, comm: Communicator) -> float:

@@ -24,7 +24,8 @@ class NegativeBinomial(BuiltInLoss):
         Above zero. It is statsmodels' `alpha`, and 1 over R's `theta`. By default it is estimated.
     """
 
-    name, link, parameter_name = "negative_binomial", "log", "dispersion"
+    name, link = "negative_binomial", "log"
+    setting = parameter_name = "dispersion"
     may_diverge = True
     _mean = _guess = 1.0
 
@@ -32,19 +33,8 @@ class NegativeBinomial(BuiltInLoss):
         if dispersion is not None:
             require_number("dispersion", dispersion, positive=True)
         self.dispersion = None if dispersion is None else float(dispersion)
-
-    @property
-    def n_parameters(self) -> int:
-        """The logarithm of the dispersion, unless that is given."""
-        return int(self.dispersion is None)
-
-    @property
-    def convex(self) -> bool:
-        return self.dispersion is not None
-
-    @property
-    def constants(self) -> tuple[float, ...]:
-        return self.dispersion or 0.0, LEAST_DISPERSION**2 / self._mean
+        # The parameter is its logarithm.
+        self.n_parameters, self.convex = int(dispersion is None), dispersion is not None
 
     def outside_domain(self, y: Floats) -> tuple[Mask, str]:
         return y < 0, "y >= 0"
@@ -53,6 +43,7 @@ class NegativeBinomial(BuiltInLoss):
         ready = copy.copy(self)
         ready._mean = mean = mean_of(y, weights, comm)
         ready._guess = max(mean_of((y / mean - 1) ** 2, weights, comm) - 1 / mean, 0.1 / mean)
+        ready.constants = self.dispersion or 0.0, LEAST_DISPERSION**2 / mean
         return ready
 
     def usual_curvature(self, y: Floats, weights: Floats, comm: Communicator) -> float:
@@ -88,7 +79,9 @@ class NegativeBinomial(BuiltInLoss):
         return ParameterTerms(value, slopes, curvatures, np.zeros((1, len(y))), rest)
 
 
-def _half_deviance(y: Floats, eta: Floats, alpha: float) -> tuple[Floats, ...]:
+def _half_deviance(
+    y: Floats, eta: Floats, alpha: float
+) -> tuple[Floats, Floats, Floats, Floats, Floats]:
     """Value, slope and curvature; and two parts of the derivatives in ``log(alpha)``."""
     xp, mean = device_of(y).xp, bounded_exp(eta)
     inverse = 1 / (1 + alpha * mean)

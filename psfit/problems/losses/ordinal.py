@@ -22,15 +22,11 @@ class Ordinal(BuiltInLoss):
     derivatives = Logistic.derivatives  # two classes have no gap
 
     def __init__(self, n_classes: int = 3) -> None:
-        self._cuts = np.zeros(n_classes - 1)
-
-    @property
-    def n_parameters(self) -> int:
-        return len(self._cuts) - 1
+        self._cuts, self.n_parameters = np.zeros(n_classes - 1), n_classes - 2
 
     def prepared(self, y: Floats, weights: Floats, comm: Communicator) -> "Ordinal":
         ready = Ordinal(n_classes := len(self._cuts) + 1)
-        totals = comm.sum(np.bincount(y.astype(np.intp), weights, n_classes) + 1e-100)
+        totals = comm.sum(np.bincount(y.astype(np.intp), weights, n_classes) + np.float64(1e-100))
         ready._cuts = np.log(totals.cumsum()[:-1] / totals[::-1].cumsum()[-2::-1])
         return ready
 

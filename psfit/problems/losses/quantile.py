@@ -21,10 +21,11 @@ class Quantile(BuiltInLoss):
         Between 0 and 1: the share of the targets that are to lie below their predictions.
     """
 
-    name = "quantile"
+    name, setting = "quantile", "quantile"
     self_concordant, has_dispersion, of_residuals = False, True, True
-    # The kink is rounded as the hinge's is. Its width is in median absolute deviations of y.
-    smoothing, _unit = 0.05, 1.0
+    # The kink is rounded as the hinge's is. Its width is in median absolute deviations of y. A
+    # narrower one ranks swaps by too few rows, and finds worse subsets.
+    smoothing, _unit = 0.4, 1.0
 
     def __init__(self, quantile: float = 0.5) -> None:
         require_number("quantile", quantile, positive=True)
@@ -32,13 +33,10 @@ class Quantile(BuiltInLoss):
             raise ValueError(f"quantile must be between 0 and 1, not {quantile!r}")
         self.quantile = float(quantile)
 
-    @property
-    def constants(self) -> tuple[float, ...]:
-        return self.quantile, self._unit
-
     def prepared(self, y: Floats, weights: Floats, comm: Communicator) -> "Quantile":
         ready = copy.copy(self)
         ready._unit = median_deviation(y, weights, comm) or 1.0
+        ready.constants = self.quantile, ready._unit
         ready.most_curvature = 0.25 / (self.smoothing * ready._unit)
         return ready
 

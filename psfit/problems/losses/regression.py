@@ -32,7 +32,7 @@ class Huber(BuiltInLoss):
         absolute deviation. If the features explain most of y, a smaller one is more robust.
     """
 
-    name = "huber"
+    name, setting = "huber", "delta"
     self_concordant, has_dispersion, most_curvature = False, True, 1.0
     of_residuals = True
 

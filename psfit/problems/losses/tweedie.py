@@ -1,5 +1,7 @@
 """Tweedie's loss, for amounts that are often exactly zero."""
 
+from typing import Any
+
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Floats, Mask
 from psfit.problems.checks import require_number
@@ -18,7 +20,7 @@ class Tweedie(BuiltInLoss):
         From 1, which is the Poisson loss, to 2, which is the gamma loss.
     """
 
-    name, link = "tweedie", "log"
+    name, setting, link = "tweedie", "power", "log"
     may_diverge = has_dispersion = knows_intercepts = True
 
     def __init__(self, power: float = 1.5) -> None:
@@ -26,10 +28,7 @@ class Tweedie(BuiltInLoss):
         if not 1 <= power <= 2:
             raise ValueError(f"power must be from 1 to 2, where the loss is convex, not {power!r}")
         self.power = float(power)
-
-    @property
-    def constants(self) -> tuple[float, ...]:
-        return (self.power,)
+        self.constants = (self.power,)
 
     def outside_domain(self, y: Floats) -> tuple[Mask, str]:
         return (y <= 0, "y > 0") if self.power == 2 else (y < 0, "y >= 0")
@@ -47,6 +46,7 @@ class Tweedie(BuiltInLoss):
 
     def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
         a, b = self.power - 1, 2 - self.power
-        falling, rising = y * bounded_exp(-a * eta), bounded_exp(b * eta)
+        falling: Any = y * bounded_exp(-a * eta)
+        rising = bounded_exp(b * eta)
         value = falling / a + rising / b - y**b / (a * b)
         return value, rising - falling, a * falling + b * rising

@@ -155,3 +155,5 @@ PENALTY = 1e8
 HESSIAN_ENTRIES = 1 << 24
 #: A kink's width shrinks by this factor at each stage. Below the least, Hessians lose their rank.
 NARROWING, LEAST_WIDTH = 6.0, 2e-8
+#: Where the width follows the residuals, it stops at this share of the first.
+NARROWEST_MODEL = 1e-4

@@ -12,7 +12,7 @@ from psfit.kernels.cholesky import backward, factorise, forward
 from psfit.kernels.records import CallbackError, Vector, call, compiled, larger, smaller, tail
 from psfit.kernels.request import GRADIENT, NEWTON, add, assign, dot, fill
 from psfit.solvers.search.constants import LEAST_WIDTH, MEMORY, MOST_STEPS, NARROWING
-from psfit.solvers.search.state import RETURN, State, ask, key_of, spend
+from psfit.solvers.search.state import RETURN, State, ask, key_of, spend, width_at
 from psfit.solvers.search.tableau import gather, hessian_row
 
 # Rows of `State.vectors`. FREE is 0 for a variable that is held at a bound, and else 1.
@@ -292,11 +292,30 @@ def _without_smoothing(s: State, value: float, cutoff: float) -> float:
 
 
 @compiled
+def _keep(s: State, fit: int) -> None:
+    point, n = s.request.point, s.request.point.size
+    fill(s.theta[fit], 0.0, s.q * s.m)
+    for i in range(s.q * n):
+        s.theta[fit, i // n * s.m + point.places[i % n]] = point.theta[i]
+
+
+@compiled
+def _keep_at_own_width(s: State, fit: int, value: float) -> None:
+    """A quadratic model about a fit needs the minimum at the width that it will use."""
+    point, size, settled = s.request.point, s.q * s.request.point.size, s.settled
+    s.request.smoothing = width_at(s, value)
+    _minimise(s, s.tie, np.inf)
+    _keep(s, fit)
+    assign(point.theta, 1.0, s.vectors[SHARP], size)
+    s.settled = settled
+
+
+@compiled
 def refit(s: State, fit: int, accuracy: float, cutoff: float) -> None:
     """Minimise on the support of a fit, from its coefficients."""
     point, vectors = s.request.point, s.vectors
     gather(s, fit, point)
-    n, s.request.smoothing = point.size, s.smoothing
+    n, s.request.smoothing = point.size, width_at(s, cutoff)
     for i in range(s.q * n):
         j = point.places[i % n]
         vectors[LOWER, i], vectors[UPPER, i], vectors[FREE, i] = s.lower[j], s.upper[j], 1.0
@@ -305,11 +324,11 @@ def refit(s: State, fit: int, accuracy: float, cutoff: float) -> None:
     # Where the curvature can vanish, a step's promise says little of the whole gain.
     hope = 0.0 if s.self_concordant else 0.02 * abs(cutoff)
     value = _minimise(s, accuracy, np.inf if s.smoothing else cutoff + hope)
-    fill(s.theta[fit], 0.0, s.q * s.m)
-    for i in range(s.q * n):
-        s.theta[fit, i // n * s.m + point.places[i % n]] = point.theta[i]
+    _keep(s, fit)
     if s.smoothing and s.settled >= 0:
         value = _without_smoothing(s, value, cutoff)
+        if s.narrows and value < cutoff and s.stop < RETURN:
+            _keep_at_own_width(s, fit, value)
     for i in range(n * s.bounded):  # a group that bounds hold at zero gives up its place
         s.chosen[fit, s.group_of[point.places[i]]] = s.group_of[point.places[i]] < s.n_forced
     for i in range(s.q * n * s.bounded):

@@ -10,9 +10,10 @@ from psfit.kernels.records import (
     Vector,
     call,
     compiled,
+    larger,
 )
 from psfit.kernels.request import Request, assign
-from psfit.solvers.search.constants import SLICE
+from psfit.solvers.search.constants import NARROWEST_MODEL, SLICE
 
 # Rows of `State.theta`: a support being tried, the one being descended from, the best of this
 # restart, and then the best of each size.
@@ -60,6 +61,8 @@ class State(Record):
     softmax: int
     self_concordant: int
     smoothing: float
+    #: Whether that width shrinks with the objective; see `width_at`.
+    narrows: int
     null_intercepts: Vector
     #: Objectives this close, relatively, are equal as far as refits can tell.
     tie: float
@@ -217,6 +220,16 @@ def ask(s: State, kind: int, work: float) -> None:
 def tolerance(s: State, value: float) -> float:
     """The least gain from `value` that is not a tie or rounding error."""
     return s.tie * abs(value) + 1e-13 * abs(s.null_value)
+
+
+@compiled
+def width_at(s: State, value: float) -> float:
+    """The kink's width for a fit with this objective. A width beyond the residuals' own size would
+    make the quadratic model that of least squares.
+    """
+    if not (s.narrows and value < s.null_value):
+        return s.smoothing
+    return s.smoothing * larger(value / s.null_value, NARROWEST_MODEL)
 
 
 @compiled

@@ -16,7 +16,7 @@ from psfit.kernels.arrays import DEPENDENT
 from psfit.kernels.records import Vector, compiled, flat, larger, smaller, tail, vectorised
 from psfit.kernels.request import EXPANSION, ROWS, WHOLE_GRADIENT, Coefficients, add, assign, fill
 from psfit.solvers.search.constants import LONG_REQUEST, PANEL
-from psfit.solvers.search.state import CURRENT, State, ask, key_of, spend
+from psfit.solvers.search.state import CURRENT, State, ask, key_of, spend, width_at
 
 
 @compiled
@@ -256,6 +256,7 @@ def _expand(s: State) -> None:
     request = s.request
     if not s.quadratic:
         gather(s, CURRENT, request.centre)
+        request.model_smoothing = width_at(s, s.values[CURRENT])
         _forget_rows(s)
         fill(s.measured, 0.0, s.n_groups * (not s.softmax))
         for group in range(s.n_groups * (not s.softmax)):  # only an old Hessian overstates a cost

@@ -29,7 +29,17 @@ from psfit.solvers.search.constants import (
 from psfit.solvers.search.constrained import constrain
 from psfit.solvers.search.from_gram import sums_from_gram
 from psfit.solvers.search.refit import SHARP, STEP
-from psfit.solvers.search.state import BEST, CURRENT, DESCEND, FINISH, REFIT, RETURN, SIZES, State
+from psfit.solvers.search.state import (
+    BEST,
+    CURRENT,
+    DESCEND,
+    FINISH,
+    REFIT,
+    RETURN,
+    SIZES,
+    State,
+    width_at,
+)
 from psfit.solvers.sums.elimination import Elimination, has_many_levels
 from psfit.solvers.sums.in_memory import CompiledSums, dense_columns
 from psfit.solvers.sums.local import Point
@@ -132,6 +142,7 @@ class WorkingSet:
             softmax=problem.softmax,
             self_concordant=problem.self_concordant,
             smoothing=problem.smoothing,
+            narrows=problem.narrows,
             null_intercepts=intercepts - problem.softmax * intercepts.sum() / q,
             tie=SOFTMAX_TIE if problem.softmax else TIE,
             null_value=problem.null_objective,
@@ -306,7 +317,8 @@ class WorkingSet:
         places = (
             state.chosen[row][state.group_of[: state.m]].nonzero()[0] if state.grouped else groups
         )
-        point = self.point(places, state.theta[row].reshape(self._q, -1)[:, places])
+        width = width_at(state, state.values[row]) if state.narrows else None
+        point = self.point(places, state.theta[row].reshape(self._q, -1)[:, places], width)
         ids = self.sparsity.ids[groups[self._lead :] - self._lead]
         value = float(state.values[row]) if state.converged[row] >= 0 else np.inf
         return Fit(ids, point, value, bool(state.converged[row]))
@@ -366,12 +378,13 @@ class WorkingSet:
         request, lead, q = self.state.request, self._lead, self._q
         ask, kind, m = self.sums.coordinator.sum, request.kind, request.m
         model = request.point if kind < EXPANSION else request.centre
-        size, rounded = model.size, kind < WHOLE_GRADIENT and self.state.smoothing
+        size = model.size
+        width = request.smoothing if kind < WHOLE_GRADIENT else request.model_smoothing
         if kind >= EXPANSION and self.state.quadratic:
             point = self.sums.null.point
         else:
             theta = model.theta[: q * size].reshape(q, size)
-            point = self.point(model.places[:size], theta, request.smoothing if rounded else None)
+            point = self.point(model.places[:size], theta, width or None)
         if kind == ROWS:
             wanted = request.wanted[: request.n_wanted]
             rows, own = request.rows[request.n_rows :][: len(wanted)], wanted >= lead

@@ -82,7 +82,7 @@ class CompiledSums(Pointer):
             lead=m - len(Z),
             Z=Z,
             ones=memory[-1],
-            smoothing=loss.smoothing,
+            has_kink=loss.smoothing > 0,
             chunk=chunk,
             chunk_size=size,
             weighted=np.empty((min(row_sums.BATCH, m), size)),
@@ -137,10 +137,13 @@ class CompiledShare:
             lower += np.tril(lower, -1).T
         return terms
 
-    def hessian_rows(self, features: Indices, theta: Floats, wanted: Indices) -> Floats:
+    def hessian_rows(
+        self, features: Indices, theta: Floats, smoothing: float | None, wanted: Indices
+    ) -> Floats:
         request, rows = self._request, np.empty((len(wanted), self._request.m))
         request.set(kind=ROWS, centre=self._model(features, theta), rows=rows)
         request.set(wanted=self._lead + wanted, n_wanted=len(wanted))
+        request.model_smoothing = self._smoothing if smoothing is None else smoothing
         self._answer()
         return rows[:, self._lead :]
 

@@ -189,7 +189,7 @@ class LocalSums:
         if left is not None and self._compiled and columns.tobytes() == self._working_key:
             own, wanted = self._compiled_places(point.columns), self._compiled_places(left)
             if own is not None and wanted is not None:
-                return self._compiled.hessian_rows(own, point.theta, wanted)
+                return self._compiled.hessian_rows(own, point.theta, point.smoothing, wanted)
         curvature, features = self._curvatures(point).shared(), self._view(columns).features
         return curvature.gram(features, None if left is None else self._view(left).features)
 
