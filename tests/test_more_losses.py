@@ -4,6 +4,7 @@ import json
 from functools import cache
 from itertools import combinations
 
+import cvxpy as cp
 import numpy as np
 import pandas as pd
 import pytest
@@ -284,6 +285,20 @@ def test_a_users_loss_keeps_its_own_constants():
 
     X, y = drawn("quantile")
     assert_same_model(*(SparseRegressor(2, loss=x).fit(X, y) for x in (Scaled(), "squared")))
+
+
+def test_a_quantile_fit_with_a_ridge_and_an_offset_is_proven():
+    (X, y), offset = drawn("quantile", 50, 4), np.linspace(-1, 1, 50)
+
+    def least(columns):
+        coef, intercept = cp.Variable(2), cp.Variable()
+        r = y - offset - stats.zscore(X[:, columns]) @ coef - intercept
+        objective = cp.mean(cp.maximum(0.8 * r, -0.2 * r)) + 0.05 * cp.sum_squares(coef)
+        return cp.Problem(cp.Minimize(objective)).solve("CLARABEL")
+
+    result = estimator("quantile", 2, l2=0.1, solver="exact").fit(X, y, offset=offset).result_
+    assert result.objective == pytest.approx(min(map(least, combinations(range(4), 2))))
+    assert result.status == "optimal"
 
 
 def test_a_quantile_fit_finds_weak_features_beside_a_strong_one():

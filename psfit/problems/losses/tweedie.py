@@ -46,7 +46,7 @@ class Tweedie(BuiltInLoss):
 
     def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
         a, b = self.power - 1, 2 - self.power
-        falling: Any = y * bounded_exp(-a * eta)
-        rising = bounded_exp(b * eta)
-        value = falling / a + rising / b - y**b / (a * b)
-        return value, rising - falling, a * falling + b * rising
+        falling, rising = y * bounded_exp(-a * eta), bounded_exp(b * eta)
+        value: Any = falling / a + rising / b - y**b / (a * b)
+        curvature: Any = a * falling + b * rising
+        return value, rising - falling, curvature
