@@ -1,7 +1,5 @@
 """Tweedie's loss, for amounts that are often exactly zero."""
 
-from typing import Any
-
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Floats, Mask
 from psfit.problems.checks import require_number
@@ -42,11 +40,10 @@ class Tweedie(BuiltInLoss):
 
     def dispersion_counts(self, y: Floats) -> Floats:
         """A zero has a probability and no density, so its likelihood has no factor of the scale."""
-        return 1.0 * (y > 0)
+        return (y > 0).astype(float)
 
     def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, Floats]:
         a, b = self.power - 1, 2 - self.power
         falling, rising = y * bounded_exp(-a * eta), bounded_exp(b * eta)
-        value: Any = falling / a + rising / b - y**b / (a * b)
-        curvature: Any = a * falling + b * rising
-        return value, rising - falling, curvature
+        value = falling / a + rising / b - y**b / (a * b)
+        return value, rising - falling, a * falling + b * rising
