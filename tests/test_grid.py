@@ -111,7 +111,7 @@ def test_bad_blocks_give_one_error_on_every_rank():
         refused("NaN at row 0, column 6", X=own["X"] * np.nan)
         refused("names on some ranks", X=pd.DataFrame(own["X"]).add_prefix("x"))
         refused("rank 3: .* text columns", X=pd.DataFrame(own["X"]).astype(str))
-        refused("only BiCADMM takes a Grid", solver="tracking")
+        refused("cannot take a Grid", solver="tracking")
         frame = pd.DataFrame(X).add_prefix("x").iloc[rows, columns]
         model, odd = estimator("squared", 4, comm=grid).fit(frame, own["y"]), grid.rank == 3
         for pattern, scored in [

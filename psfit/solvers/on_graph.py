@@ -37,8 +37,6 @@ class OnGraph:
         seed = comm.broadcast(driver.control.seed)
         with comm.agreed():
             if comm.n_shards < comm.size:
-                raise ValueError(
-                    f"{type(self).__name__} needs whole rows; only BiCADMM takes a Grid"
-                )
+                raise ValueError(f"{type(self).__name__} needs whole rows, and cannot take a Grid")
             graph = Graph.build(self.graph, comm.size, seed)
         return Network.over(comm, graph, numbers=numbers, drop_rate=self.drop_rate, seed=seed)

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from psfit.comm.base import Communicator
 from psfit.problems.problem import Problem
 from psfit.solvers.bicadmm.solver import run_of_paths
@@ -34,6 +36,11 @@ def paths_of(
             sized = partial(replace, problem.with_l2(l2), sparsity=replace(problem.sparsity, k=k))
             name = f"k = {k}, l2 = {l2!r}"
             result = known.get(k) or Compact.of(driver.solved(name, solver, sized, comm))
+            if result.result.objective == np.inf:  # a path holds it as the model without features
+                empty = replace(
+                    result.result, coef=result.result.coef[:0], intercept=0 * problem.level
+                )
+                result = replace(result, rows=result.rows[:0], result=empty)
             if path and path[-1].result.objective < result.result.objective:
                 result = _in_place_of(result, path[-1])
             path.append(result)

@@ -6,7 +6,7 @@
 import numpy as np
 
 from psfit.kernels.arrays import LARGEST_EXPONENT, LEAST_GAP, STIRLING, STIRLING_FROM
-from psfit.kernels.compiled.row_losses import _rows, _share, exp, log, log1p
+from psfit.kernels.compiled.row_losses import exp, log, log1p, rows_of, share_terms
 from psfit.kernels.compiled.row_sums import Chunk
 from psfit.kernels.records import Record, Vector, compiled, larger, vectorised
 
@@ -30,7 +30,7 @@ def quantile(chunk: Chunk) -> int:
     rest, width = 1 - chunk.constants[0], chunk.width * chunk.constants[1]
     square = width * width
     for a in range(chunk.q):
-        (y, w, eta, slope, curvature), total = _rows(chunk, a), 0.0
+        (y, w, eta, slope, curvature), total = rows_of(chunk, a), 0.0
         for i in range(chunk.n):
             r, weight = y[i] - eta[i], w[i]
             root = np.sqrt(r * r + (4 * square + 1e-200))
@@ -38,14 +38,14 @@ def quantile(chunk: Chunk) -> int:
             total, slope[i] = total + weight * (above - rest * r), weight * (rest - above * inverse)
             curvature[i] = 2 * weight * square * inverse / (root * root)
         chunk.value += total
-    return _share(chunk, chunk.q)
+    return share_terms(chunk, chunk.q)
 
 
 @vectorised
 def tweedie(chunk: Chunk) -> int:
     down, up = chunk.constants[0] - 1, 2 - chunk.constants[0]
     for a in range(chunk.q):
-        (y, w, eta, slope, curvature), total = _rows(chunk, a), 0.0
+        (y, w, eta, slope, curvature), total = rows_of(chunk, a), 0.0
         for i in range(chunk.n):
             amount, weight = y[i], w[i]
             falling, rising = amount * exp(-down * eta[i]), exp(up * eta[i])
@@ -54,7 +54,7 @@ def tweedie(chunk: Chunk) -> int:
             slope[i] = weight * (rising - falling)
             curvature[i] = weight * (down * falling + up * rising)
         chunk.value += total / (down * up)
-    return _share(chunk, chunk.q)
+    return share_terms(chunk, chunk.q)
 
 
 @vectorised
@@ -62,7 +62,7 @@ def _half_deviance(chunk: Chunk, alpha: float) -> tuple[float, float]:
     """Of the negative binomial. Gives its two derivatives in ``log(alpha)``."""
     size, first, second = 1 / alpha, 0.0, 0.0
     for a in range(chunk.q):
-        (y, w, eta, slope, curvature), total = _rows(chunk, a), 0.0
+        (y, w, eta, slope, curvature), total = rows_of(chunk, a), 0.0
         for i in range(chunk.n):
             mean, count, weight = exp(eta[i]), y[i], w[i]
             inverse, spread = 1 / (1 + alpha * mean), 1 + alpha * count
@@ -75,7 +75,7 @@ def _half_deviance(chunk: Chunk, alpha: float) -> tuple[float, float]:
             second -= weight * (logs + own * (alpha * mean * inverse + 1 / spread))
             slope[i], curvature[i] = weight * own, weight * mean * inverse * spread * inverse
         chunk.value += total
-    _share(chunk, chunk.q)
+    share_terms(chunk, chunk.q)
     return first, second
 
 
@@ -128,7 +128,7 @@ def _between_thresholds(chunk: Chunk) -> None:
     Those two become the row's part in its own gap's `rest`, and eta the upper one's share of the
     curvature.
     """
-    _, w, eta, slope, curvature = _rows(chunk, 0)
+    _, w, eta, slope, curvature = rows_of(chunk, 0)
     over, under, total = chunk.column, chunk.product, 0.0
     for i in range(chunk.n):
         total += w[i] * larger(larger(over[i], under[i]) - LARGEST_EXPONENT, 0.0)
@@ -149,7 +149,7 @@ def _between_thresholds(chunk: Chunk) -> None:
 
 @vectorised
 def _gap_terms(chunk: Chunk, gap: int) -> None:
-    y, _, upper, _, _ = _rows(chunk, 0)
+    y, _, upper, _, _ = rows_of(chunk, 0)
     column, slopes, bends = chunk.columns[gap], chunk.column, chunk.product
     own, slope, bend = gap + 1.0, 0.0, 0.0
     for i in range(chunk.n):
@@ -167,7 +167,7 @@ def ordinal_with_parameters(rows: Tallied) -> int:
     cuts[0], cuts[1], cuts[count + 2] = -1e300, 0.0, 1e300
     for gap in range(count):
         cuts[gap + 2] = cuts[gap + 1] + gaps[gap]
-    y, _, eta, _, _ = _rows(chunk, 0)
+    y, _, eta, _, _ = rows_of(chunk, 0)
     over, under = chunk.column, chunk.product
     for i in range(chunk.n):
         over[i], under[i] = eta[i] - cuts[int(y[i]) + 1], cuts[int(y[i])] - eta[i]
@@ -183,4 +183,4 @@ def ordinal_with_parameters(rows: Tallied) -> int:
             chunk.value += total * (log1p(odds) + beyond * (bend * beyond / 2 - odds))
             chunk.rest[0, gap] += total * (bend * beyond - odds)
             chunk.rest[1, gap] += total * bend
-    return _share(chunk, 1)
+    return share_terms(chunk, 1)

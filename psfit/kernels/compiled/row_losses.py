@@ -90,13 +90,13 @@ builtin(log1p, _FUNCTION)(lambda b, x: _logarithm(b, b.fadd(x, _DOUBLE(1.0)), x)
 
 
 @compiled
-def _rows(chunk: Chunk, a: int) -> tuple[Vector, Vector, Vector, Vector, Vector]:
+def rows_of(chunk: Chunk, a: int) -> tuple[Vector, Vector, Vector, Vector, Vector]:
     y, w = tail(chunk.y[a], chunk.first), tail(chunk.weights, chunk.first)
     return y, w, chunk.eta[a], chunk.slopes[a], chunk.curvatures[a]
 
 
 @compiled
-def _share(chunk: Chunk, count: int) -> int:
+def share_terms(chunk: Chunk, count: int) -> int:
     assign(chunk.shared, 1 / count, chunk.curvatures[0], chunk.n)
     for a in range(1, chunk.q):
         add(chunk.shared, 1 / count, chunk.curvatures[a], chunk.n)
@@ -106,7 +106,7 @@ def _share(chunk: Chunk, count: int) -> int:
 @vectorised
 def squared(chunk: Chunk) -> int:
     for a in range(chunk.q):
-        (y, w, eta, slope, curvature), total = _rows(chunk, a), 0.0
+        (y, w, eta, slope, curvature), total = rows_of(chunk, a), 0.0
         for i in range(chunk.n):
             r = eta[i] - y[i]
             total, slope[i], curvature[i] = total + w[i] * r * r, w[i] * r, w[i]
@@ -119,39 +119,39 @@ def squared(chunk: Chunk) -> int:
 def huber(chunk: Chunk) -> int:
     delta = chunk.width
     for a in range(chunk.q):
-        (y, w, eta, slope, curvature), total = _rows(chunk, a), 0.0
+        (y, w, eta, slope, curvature), total = rows_of(chunk, a), 0.0
         for i in range(chunk.n):
             r = eta[i] - y[i]
             clipped = smaller(larger(r, -delta), delta)
             total, slope[i] = total + w[i] * clipped * (r - clipped / 2), w[i] * clipped
             curvature[i] = w[i] * (1.0 if abs(r) <= delta else LEFT_CURVATURE * delta / abs(r))
         chunk.value += total
-    return _share(chunk, chunk.q)
+    return share_terms(chunk, chunk.q)
 
 
 @vectorised
 def poisson(chunk: Chunk) -> int:
     for a in range(chunk.q):
-        (y, w, eta, slope, curvature), total = _rows(chunk, a), 0.0
+        (y, w, eta, slope, curvature), total = rows_of(chunk, a), 0.0
         for i in range(chunk.n):
             mean, count, weight = exp(eta[i]), y[i], w[i]
             total += weight * (count * (log(larger(count, 1e-300)) - eta[i]) + mean - count)
             slope[i], curvature[i] = weight * (mean - count), weight * mean
         chunk.value += total
-    return _share(chunk, chunk.q)
+    return share_terms(chunk, chunk.q)
 
 
 @vectorised
 def gamma(chunk: Chunk) -> int:
     for a in range(chunk.q):
-        (y, w, eta, slope, curvature), total = _rows(chunk, a), 0.0
+        (y, w, eta, slope, curvature), total = rows_of(chunk, a), 0.0
         for i in range(chunk.n):
             excess, weight = log(larger(y[i], 1e-300)) - eta[i], w[i]
             ratio = exp(excess)
             total += weight * (ratio - excess - 1)
             slope[i], curvature[i] = weight * (1 - ratio), weight * ratio
         chunk.value += total
-    return _share(chunk, chunk.q)
+    return share_terms(chunk, chunk.q)
 
 
 @vectorised
@@ -171,7 +171,7 @@ def _logistic(
 @vectorised
 def logistic(chunk: Chunk) -> int:
     for a in range(chunk.q):
-        (y, w, eta, slope, curvature), value, total = _rows(chunk, a), chunk.column, 0.0
+        (y, w, eta, slope, curvature), value, total = rows_of(chunk, a), chunk.column, 0.0
         _logistic(chunk.n, y, eta, value, slope, curvature)
         for i in range(chunk.n):
             weight = w[i]
@@ -179,7 +179,7 @@ def logistic(chunk: Chunk) -> int:
             slope[i] = weight * slope[i]
             curvature[i] = weight * curvature[i]
         chunk.value += total
-    return _share(chunk, chunk.q)
+    return share_terms(chunk, chunk.q)
 
 
 class LogisticRows(Record):
@@ -211,7 +211,7 @@ def softmax(chunk: Chunk) -> int:
         for i in range(n):
             top[i] = larger(top[i], eta[i])
     for a in range(chunk.q):
-        y, w, eta, odds, _ = _rows(chunk, a)
+        y, w, eta, odds, _ = rows_of(chunk, a)
         for i in range(n):
             odds[i] = exp(eta[i] - top[i])
         for i in range(n):
@@ -224,33 +224,33 @@ def softmax(chunk: Chunk) -> int:
         others = trailing[i] + leaders[i]
         total, trailing[i], leaders[i] = total + w[i] * log1p(others), others, 1 / (1 + others)
     for a in range(chunk.q):
-        y, w, eta, slope, curvature = _rows(chunk, a)
+        y, w, eta, slope, curvature = rows_of(chunk, a)
         for i in range(n):
             share, behind, weight = slope[i] * leaders[i], trailing[i] * leaders[i], w[i]
             rest = 1 - share if eta[i] < top[i] else behind
             slope[i], curvature[i] = weight * (-rest if y[i] > 0 else share), weight * share * rest
     chunk.value += total
-    return _share(chunk, chunk.q - 1)
+    return share_terms(chunk, chunk.q - 1)
 
 
 @vectorised
 def squared_hinge(chunk: Chunk) -> int:
     for a in range(chunk.q):
-        (y, w, eta, slope, curvature), total = _rows(chunk, a), 0.0
+        (y, w, eta, slope, curvature), total = rows_of(chunk, a), 0.0
         for i in range(chunk.n):
             sign, weight = 2 * y[i] - 1, w[i]
             short = larger(1 - sign * eta[i], 0.0)
             total, slope[i] = total + weight * short * short, -2 * weight * sign * short
             curvature[i] = 2 * weight if short > 0 else 0.0
         chunk.value += total
-    return _share(chunk, chunk.q)
+    return share_terms(chunk, chunk.q)
 
 
 @vectorised
 def hinge(chunk: Chunk) -> int:
     square = chunk.width * chunk.width
     for a in range(chunk.q):
-        (y, w, eta, slope, curvature), total = _rows(chunk, a), 0.0
+        (y, w, eta, slope, curvature), total = rows_of(chunk, a), 0.0
         for i in range(chunk.n):
             sign, weight = 2 * y[i] - 1, w[i]
             short = 1 - sign * eta[i]
@@ -259,7 +259,7 @@ def hinge(chunk: Chunk) -> int:
             total, slope[i] = total + value, -sign * value / root
             curvature[i] = 2 * weight * square / (root * root * root)
         chunk.value += total
-    return _share(chunk, chunk.q)
+    return share_terms(chunk, chunk.q)
 
 
 class Risks(Record):
@@ -373,7 +373,7 @@ def _spread(risks: Risks, sign: float, out: Vector) -> None:
 @vectorised
 def cox(risks: Risks) -> int:
     chunk, hazards, total = risks.chunk, risks.hazards, 0.0
-    y, w, eta, slope, curvature = _rows(chunk, 0)
+    y, w, eta, slope, curvature = rows_of(chunk, 0)
     for i in range(chunk.n):
         bounded = smaller(larger(eta[i], -LARGEST_EXPONENT), LARGEST_EXPONENT)
         hazards[i], total = w[i] * exp(bounded), total - w[i] * y[i] * bounded
