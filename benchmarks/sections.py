@@ -41,6 +41,7 @@ SECTIONS = {
     "losses": Section("models:other_losses", ("abess",), needs_data=True),
     "ordinal": Section("ordinal:against_abess", ("abess",), needs_data=True),
     "text": Section("columns:text", ("glum",), needs_data=True),
+    "interactions": Section("interactions:planted_pairs"),
     "genotypes": Section("columns:genotypes"),
     "ablation": Section("ablation:parts", needs_data=True),
     "bare-admm": Section("release:bare_admm"),

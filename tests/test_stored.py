@@ -136,6 +136,12 @@ def test_a_cox_model_of_version_5_has_its_curves():
     assert_allclose(curves, [[0, 1 / (2 + 2**0.5), 1 / (2 + 2**0.5) + 1 / (1 + 2**0.5)], [0, 0, 1]])
 
 
+def test_a_model_with_pairs_predicts():
+    model = psfit.load(STORED / "model-v5-pairs.json")
+    assert list(model.pair_names_) == ["dose:site=west"]
+    assert_allclose(model.predict(pd.DataFrame({"dose": 2.0, "site": ["east", "west"]})), [3, 9])
+
+
 def test_an_old_model_counts_durations_as_its_fit_did(tmp_path):
     psfit.save(psfit.load(STORED / "model-v3-dihoa.json"), tmp_path / "again.json")
     for path in (STORED / "model-v3-dihoa.json", tmp_path / "again.json"):

@@ -164,6 +164,11 @@ def _shared_options(parser: argparse.ArgumentParser, about_k: str) -> argparse._
     columns(model, "--include", "columns that are always in the model; they count towards k")
     columns(model, "--unpenalized", "for Cox's model: as --include, but without the ridge")
     model.add_argument(
+        "--interactions",
+        action="store_true",
+        help="consider products of two columns too, each beside both its parents; k counts all",
+    )
+    model.add_argument(
         "--reference",
         action="append",
         default=[],

@@ -44,6 +44,7 @@ def settings_of(args: Namespace, loss: str, k: int) -> Settings:
         include=args.include or None,
         unpenalized=args.unpenalized or None,
         bounds=(args.lower, args.upper) if bounded else None,
+        interactions=args.interactions,
         reference=_references(args.reference) or None,
         missing=args.missing,
         solver=_solver(args),

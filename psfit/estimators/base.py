@@ -47,6 +47,7 @@ class SparseLinearModel(TransformerMixin, BaseEstimator):
     reference: Any = None
     constraints: Any = None
     group_limits: Any = None
+    interactions = False
     missing = "error"
     #: The labels of the fit's frame, if they were not names.
     _labels: Any = None
@@ -90,6 +91,21 @@ class SparseLinearModel(TransformerMixin, BaseEstimator):
         encoding = self._model.encoding
         return np.array([encoding.name_of(j) for j in range(len(encoding.sources))], dtype=object)
 
+    @property
+    def pair_names_(self) -> np.ndarray:
+        """The chosen products, such as ``age:dose``. Theirs are the last coefficients."""
+        return self.coef_names_[self._model.encoding.n_unpaired :]
+
+    def pair_values(self, X: Any) -> Floats:
+        """The products that `pair_names_` names, from the original columns; (rows, pairs)."""
+        check_is_fitted(self)
+        encoding = self._model.encoding
+        picks = np.eye(encoding.n_reported, len(encoding.pairs), -encoding.n_unpaired)
+        values, messages = scores_of(self, self._model, X, picks)
+        for message in messages:
+            warnings.warn(message, UserWarning, stacklevel=2)
+        return values
+
     def _fit(self, X: Any, y: Any, **by_row: Any) -> Self:
         comm, before = connect_any(self.comm), dict(vars(self))
         try:
@@ -107,7 +123,9 @@ class SparseLinearModel(TransformerMixin, BaseEstimator):
         warm = getattr(self, "warm_start", False) and self.__sklearn_is_fitted__()
         with training(data, settings, resources) as ready:
             ready.warn(stacklevel=4)
-            return ready.fit(np.atleast_2d(self.coef_).T if warm else None)
+            if not warm:
+                return ready.fit()
+            return ready.fit(np.atleast_2d(self.coef_).T, self._model.encoding.pairs)
 
     def _arguments(self) -> dict[str, Any]:
         """Those of `Settings`."""

@@ -135,6 +135,7 @@ class SparseClassifier(Classification):
         bounds: Any = None,
         constraints: Any = None,
         group_limits: Any = None,
+        interactions: bool = False,
         reference: Any = None,
         missing: str = "error",
         solver: Any = "auto",

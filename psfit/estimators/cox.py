@@ -240,6 +240,7 @@ class SparseCox(Survival):
         bounds: Any = None,
         constraints: Any = None,
         group_limits: Any = None,
+        interactions: bool = False,
         reference: Any = None,
         missing: str = "error",
         solver: Any = "auto",

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from psfit.estimators.dealing import dealt
+from psfit.estimators.interactions import rows_with
 from psfit.estimators.sizes import Sizes, sizes_for
 from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats, Indices
@@ -52,9 +53,10 @@ def sizes_of(
 ) -> Sizes:
     """A path's results as models."""
     baselines = ready.baselines(problem, results)
-    template = ready.model(results[0].whole())
+    template = ready.model(results[0].whole(), pairs := ready.pairs_among(used_columns(results)))
     spreads = 1 / np.where(problem.factor > 0, problem.factor, np.inf)
-    results = [Compact.of(ready.reported(each.whole())) for each in results]
+    results = [Compact.of(ready.reported(each.whole(), pairs)) for each in results]
+    spreads = spreads[rows_with(ready.encoding, pairs)]
     return Sizes(ks, l2, results, template, ready.forced, spreads, baselines)
 
 

@@ -36,7 +36,8 @@ def scores_of(
 ) -> tuple[Floats, list[str]]:
     """X times `coef`, and any warnings. A row that the estimator's `missing` drops gets NaN."""
     require_choice("missing", estimator.missing, MISSING)
-    encoding, used, drops = model.encoding, _used(coef), estimator.missing == "drop"
+    encoding, drops = model.encoding, estimator.missing == "drop"
+    used = encoding.with_parents(_used(coef))
     fills, messages = {} if drops else encoding.origin.fills, list[str]()
     sources = np.unique(encoding.sources[used])
     own = Names(map(encoding.input_name, sources.tolist()))
@@ -50,22 +51,28 @@ def scores_of(
         messages += _other_units(model, {n: unit for n, unit in units.items() if n not in texts})
     elif encoding.levels:
         raise ValueError("X must be a data frame, since the model was fitted on text columns")
-    elif is_on_gpu(X) and not (drops or fills):
+    elif is_on_gpu(X) and not (drops or fills or encoding.pairs):
         return _product(X, coef, used), []
     else:
         X, messages = _matrix(estimator, model, on_host(X))
         validate_data(estimator, X, reset=False, skip_check_array=True)
         if not (drops or fills):
             assert_all_finite(X, input_name="X", estimator_name=type(estimator).__name__)
-            return _product(X, coef, used), messages
-        X = X[:, used].tocsr() if is_sparse(X) else X[:, used]
+            if not encoding.pairs:
+                return _product(X, coef, used), messages
+        X = X[:, sources].tocsr() if is_sparse(X) else X[:, sources]
         table = Table(own, X, {}, Places(np.arange(X.shape[0])))
 
     # A text column with nothing but gaps looks like numbers.
     table = filled(table.with_text([x for x in own if isinstance(fills.get(x), str)]), fills)
     complete = complete_rows(table) if drops else np.ones(table.shape[0], dtype=bool)
     table, scores = table[complete], np.full((len(complete), *coef.shape[1:]), np.nan)
-    if encoding.levels or table.texts or not encoding.origin.units.keys().isdisjoint(own):
+    if (
+        encoding.levels
+        or encoding.pairs
+        or table.texts
+        or not encoding.origin.units.keys().isdisjoint(own)
+    ):
         matrix, unseen = new_rows.encoded(encoding, table, used, _REMEDY)
         scores[complete] = matrix @ coef[used]
         return scores, messages + unseen
@@ -104,6 +111,8 @@ def scores_on_grid(
 ) -> Floats:
     """The scores of a node's rows, given this rank's block of them. Call it inside `agreed`."""
     frame, fitted = None if is_on_gpu(X) else frame_of(X), model.encoding
+    if fitted.pairs:
+        raise ValueError("a model with pairs needs whole rows: pass a communicator, not a Grid")
     X = _matrix(estimator, model, X if frame is None else frame, on_grid=True)[0]
     own = None if frame is None else list(map(str, frame.columns))
     shared = {name: on_host(values) for name, values in by_row.items()}

@@ -33,6 +33,7 @@ def training(
     count = resources.n_threads or threads.default_count(share)
     quadratic = ready.spec.loss.quadratic
     gains = gains_from_gpu(ready.X, k, quadratic=quadratic, threads=count, fits=n_fits)
+    gains = gains and not settings.interactions
     with ExitStack() as stack:
         stack.enter_context(showing(ready.driver))
         stack.enter_context(threads.limit(count, long_products=k >= _LONG_PRODUCTS_K))

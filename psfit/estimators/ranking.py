@@ -63,6 +63,8 @@ def ranking_of(
             raise ValueError(
                 "with shared_support=False each output has its own best subsets: pass one at a time"
             )
+        if ready.spec.interactions:
+            raise ValueError("the best few subsets cannot be listed with interactions")
     comm.require_same({"n_best": n_best})
     first = first and replace(first, coef=ready.padded(first.coef))
     problem = ready.problem(k, l2)

@@ -177,6 +177,9 @@ class SparseRegressor(Regression):
     group_limits : (labels, most), optional
         A label for each column of X, and the most features with one label that a model may have:
         one number for all labels, or a dict by label.
+    interactions : bool, default False
+        Let the products of two features be candidates too. Such a pair is in a model only beside
+        both its parents, and k counts parents and pairs.
     shared_support : bool, default True
         Whether several outputs use the same k features. If not, each has its own k.
     reference : dict, optional
@@ -216,8 +219,11 @@ class SparseRegressor(Regression):
     ----------
     coef_ : array of shape (n_coefficients,), or (n_outputs, n_coefficients) if y is a matrix
         In the units of X. There is one for each numeric column, and one for each level of a text
-        column but its reference. Without an intercept that level has one too.
+        column but its reference. Without an intercept that level has one too. After them comes
+        one for each of `pair_names_`.
     coef_names_ : array of shape (n_coefficients,)
+    pair_names_ : array of shape (n_pairs,)
+        The chosen products, such as ``age:dose``. `pair_values` gives their columns.
     intercept_ : float, or array of shape (n_outputs,)
     dispersion_ : float
         Only for the negative binomial loss.
@@ -248,6 +254,7 @@ class SparseRegressor(Regression):
         bounds: Any = None,
         constraints: Any = None,
         group_limits: Any = None,
+        interactions: bool = False,
         shared_support: bool = True,
         reference: Any = None,
         missing: str = "error",

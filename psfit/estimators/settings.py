@@ -62,6 +62,7 @@ class Settings:
     bounds: Any = None
     constraints: Any = None
     group_limits: Any = None
+    interactions: bool = False
     shared_support: bool = True
     reference: Any = None
     missing: str = "error"
@@ -93,6 +94,17 @@ class Settings:
             raise ValueError(
                 "constraints and group_limits need solver 'auto', 'bicadmm' or 'exact'"
             )
+        require_flag("interactions", self.interactions)
+        if self.interactions:
+            if limited or self.bounds is not None:
+                raise ValueError("interactions cannot have bounds, constraints or group_limits")
+            solver = self.solver_object()
+            if not (
+                solver.swaps if isinstance(solver, BiCADMM) else type(solver) is BranchAndBound
+            ):
+                raise ValueError(
+                    "interactions need solver 'auto', 'exact', or 'bicadmm' with swaps"
+                )
         if self.time_limit is not None:
             require_number("time_limit", self.time_limit, positive=True)
         if not isinstance(self.random_state, np.random.RandomState | np.random.Generator | None):
@@ -132,6 +144,7 @@ class Settings:
             redundant=range(encoding.n_reported, len(encoding.sources)),
             linear=self._linear(encoding, n_outputs),
             limits=by_label and by_label.take(encoding.sources),
+            interactions=bool(self.interactions),
         )
 
     def references(self) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from psfit.estimators.interactions import without_unused_pairs
 from psfit.estimators.training import Training
 from psfit.io.baseline import Baseline
 from psfit.io.model_file import Model
@@ -38,10 +39,11 @@ class Sizes:
         compact, like = self.results[index], self.template
         measured = ("timings", "phases", "energy", "traffic", "device")
         result = replace(compact.whole(), **{name: getattr(like.result, name) for name in measured})
-        chosen = np.union1d(compact.rows, self.forced)
+        chosen = like.encoding.with_parents(np.union1d(compact.rows, self.forced))
         settings = like.settings | {"k": self.ks[index], "l2": self.l2}
         baseline = self.baselines[index] if self.baselines else None
-        return replace(like, chosen=chosen, settings=settings, result=result, baseline=baseline)
+        model = replace(like, chosen=chosen, settings=settings, result=result, baseline=baseline)
+        return without_unused_pairs(model)
 
     def warnings(self) -> list[str]:
         """Each warning of any size, once. Constraints are expected to rule out the smallest."""
@@ -55,13 +57,14 @@ class Sizes:
 
     def summary(self) -> Summary:
         """Each size's objective, and the features that enter and leave."""
-        encoding, rows, before = self.template.encoding, [], set[int]()
+        encoding, rows, before = self.template.encoding, [], dict[str, None]()
         for k, compact in zip(self.ks, self.results, strict=True):
-            now = set(encoding.sources[np.union1d(compact.rows, self.forced)].tolist())
+            now = dict.fromkeys(encoding.features(np.union1d(compact.rows, self.forced)))
             changes = [
-                sign + encoding.input_name(source)
-                for sign, sources in (("+", now - before), ("-", before - now))
-                for source in sorted(sources)
+                sign + name
+                for sign, names, others in (("+", now, before), ("-", before, now))
+                for name in names
+                if name not in others
             ]
             result = compact.result
             figures = [f"{result.objective:.8g}", "" if result.gap is None else f"{result.gap:.2%}"]

@@ -1,5 +1,6 @@
 """How often each feature is chosen on subsamples of the rows."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from psfit.estimators.dealing import dealt
 from psfit.estimators.folds import subsamples
+from psfit.estimators.interactions import pair_features
 from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.checks import require_integer, require_number
@@ -21,7 +23,8 @@ class Stability(Summarised):
     Attributes
     ----------
     names, frequencies : arrays of shape (n_features,)
-        Each column of X, and the share of the subsamples in which it was chosen.
+        Each column of X, and the share of the subsamples in which it was chosen. With
+        interactions, each pair that was ever chosen follows.
     k : int
     n_subsamples : int
         Those that were fitted. One that lacks a class, any event, or a model that meets the
@@ -57,6 +60,7 @@ def stability_of(
             raise ValueError(f"fraction must be below 1, not {fraction!r}")
     comm.require_same({"n_subsamples": count, "fraction": fraction})
     models, infeasible, tried = list[Indices](), list[Result](), 0
+    pairs = Counter[str]()
 
     def fit(own: Training, index: int, rows: Floats) -> Compact | None:
         if not own.can_fit(rows):
@@ -81,7 +85,9 @@ def stability_of(
         if found and found.result.objective == np.inf:
             infeasible.append(found.result)
         elif found:
-            models.append(np.unique(encoding.sources[ready.chosen(found.rows)]))
+            columns = ready.chosen(found.rows)
+            models.append(np.unique(encoding.sources[columns[columns < len(encoding.sources)]]))
+            pairs.update(pair_features(encoding, ready.pairs_among(columns)))
     notes = [f"The time limit ended the study after {tried} of {count} subsamples."] * (
         tried < count
     )
@@ -96,5 +102,6 @@ def stability_of(
         if not models:
             raise ValueError("no subsample has rows of every class, or an event; raise fraction")
     names = [encoding.input_name(source) for source in range(encoding.n_inputs)]
-    shares = np.bincount(np.concatenate(models), minlength=len(names)) / len(models)
+    counts = np.bincount(np.concatenate(models), minlength=len(names))
+    names, shares = [*names, *pairs], np.append(counts, list(pairs.values())) / len(models)
     return Stability(np.array(names, dtype=object), shares, int(k), len(models)), notes

@@ -32,6 +32,8 @@ class Path(Summarised):
     l2 : float
     coefs, intercepts, supports : arrays
         Each size's `coef_`, `intercept_` and `support_`, along a first axis.
+    coef_names : array
+        For the last axis of `coefs`, which with interactions has the pairs of all sizes.
     """
 
     def __init__(self, sizes: Sizes, estimator: SparseLinearModel) -> None:
@@ -51,7 +53,14 @@ class Path(Summarised):
 
     @property
     def coefs(self) -> Floats:
-        return self._stacked("coef_")
+        model = self._sizes.template
+        coefs = np.array([compact.whole().coef.T for compact in self._sizes.results])
+        return coefs[:, 0] if model.classes is None and model.outputs is None else coefs
+
+    @property
+    def coef_names(self) -> np.ndarray:
+        encoding = self._sizes.template.encoding
+        return np.array(list(map(encoding.name_of, range(encoding.n_reported))), dtype=object)
 
     @property
     def intercepts(self) -> Floats:

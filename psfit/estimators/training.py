@@ -13,6 +13,7 @@ from psfit.comm.grid import GridCommunicator
 from psfit.estimators.baselines import breslow
 from psfit.estimators.blocks import joined_columns
 from psfit.estimators.checkpoints import Checkpoint
+from psfit.estimators.interactions import among_all_pairs, encoding_with, require_able
 from psfit.estimators.late_entry import weights_at_risk
 from psfit.estimators.settings import Settings
 from psfit.estimators.stored_settings import stored
@@ -30,8 +31,10 @@ from psfit.kernels.host import HOST, Device
 from psfit.problems.checks import require_choice, require_integer
 from psfit.problems.digest import digest
 from psfit.problems.first_pass import Specification, build_problem
+from psfit.problems.hierarchy import labels_of
 from psfit.problems.losses.base import BuiltInLoss
 from psfit.problems.losses.ordinal import Ordinal
+from psfit.problems.pairs import n_pairs, with_parents
 from psfit.problems.placement import require_host_memory
 from psfit.problems.problem import Problem
 from psfit.solvers import FederatedGates
@@ -114,6 +117,13 @@ class Training:
             n_outputs = len(self.target.y) if self.target.y.ndim > 1 else 1
             self.spec: Specification = settings.spec(self.encoding, self.target.loss, n_outputs)
             require_host_memory(self.X, min(int(settings.k), self.X.shape[1]), n_outputs)
+            if settings.interactions:
+                require_able(
+                    *(self.X, self.encoding, self.spec.groups, n_outputs),
+                    gram=data.n_samples is not None,
+                    grid=isinstance(comm, GridCommunicator),
+                    cuda=resources.device == "cuda",
+                )
         self.notes += self._inspected(data) if data.n_samples is None else []
         self.device: Device = HOST
 
@@ -137,8 +147,9 @@ class Training:
 
     @property
     def n_groups(self) -> int:
-        """Among how many features, or groups of them, a model chooses."""
-        return self.count_groups(np.arange(len(self.encoding.sources)))
+        """Among how many features, or groups of them, and pairs a model chooses."""
+        count = self.count_groups(np.arange(len(self.encoding.sources)))
+        return count + n_pairs(count) * self.spec.interactions
 
     @property
     def n_forced(self) -> int:
@@ -147,7 +158,9 @@ class Training:
 
     def count_groups(self, columns: np.ndarray) -> int:
         """How many groups these columns of the design matrix are in."""
-        return len(columns if self.spec.groups is None else np.unique(self.spec.groups[columns]))
+        if (groups := self.spec.groups) is None:
+            return len(columns)
+        return len(np.unique(labels_of(len(groups), groups, columns)))
 
     def count_rows(self) -> int:
         """How many rows have a positive weight, or are behind a Gram matrix."""
@@ -193,12 +206,18 @@ class Training:
             own = self.driver.stage(f"no features {code_digest()}", self.comm, lambda: own)
         return replace(problem, **own, clients=self.target.clients)
 
-    def fit(self, start: Floats | None = None) -> Model:
-        """The model for the settings' own k and ridge, the same on every rank."""
+    def fit(self, start: Floats | None = None, pairs: Any = ()) -> Model:
+        """The model for the settings' own k and ridge, the same on every rank.
+
+        `start` is the coefficients of an earlier model, and `pairs` those of its encoding.
+        """
         settings, driver, y = self.settings, self.driver, self.target.y
-        shape = self.encoding.n_reported, len(y) if y.ndim > 1 else 1
+        shape = self.encoding.n_reported + len(pairs), len(y) if y.ndim > 1 else 1
         if start is not None and start.shape == shape:
-            start = self.padded(start)
+            if settings.interactions:
+                start = among_all_pairs(start, pairs, self.encoding)
+            else:
+                start = self.padded(start[: self.encoding.n_reported])
             driver.control = replace(driver.control, start=start)
         problem = cache(partial(self.problem, settings.k, settings.l2))
         name = "fit" if start is None else f"fit from {digest(start)}"
@@ -229,6 +248,8 @@ class Training:
 
     def chosen(self, used: np.ndarray) -> np.ndarray:
         """The columns in a model whose coefficients are nonzero on those `used`."""
+        if self.spec.interactions:
+            used = with_parents(len(self.encoding.sources), used)
         return np.union1d(used, self.forced) if len(self.spec.forced) else used
 
     @property
@@ -237,14 +258,23 @@ class Training:
         forced = np.array(self.spec.forced, np.intp)
         return forced[forced < self.encoding.n_reported]
 
-    def reported(self, result: Result) -> Result:
-        """The result for the user's rows, with text levels compared with their references."""
+    def pairs_among(self, columns: Indices) -> Indices:
+        """Those of a problem's columns that are pairs."""
+        return columns[columns >= len(self.encoding.sources)]
+
+    def reported(self, result: Result, pairs: Indices | None = None) -> Result:
+        """The result for the user's rows, with text levels compared with their references.
+
+        Of a problem's pairs it keeps these, or by default the result's own.
+        """
+        pairs = self._own_pairs(result) if pairs is None else pairs
         if self._data.n_samples is not None:
             result = replace(result, n_samples=self._data.n_samples)
         if self._data.centred:  # its intercepts are rounding
             result = replace(result, intercept=np.zeros_like(result.intercept))
-        if self.encoding.symmetric:
+        if self.encoding.symmetric or self.spec.interactions:
             coef, shift = self.encoding.against_references(result.coef)
+            coef = np.vstack([coef, result.coef[pairs]])
             intercept = result.intercept + shift * self.spec.fit_intercept
             result = replace(result, coef=coef, intercept=intercept)
         if isinstance(self.spec.loss, Ordinal) and result.parameters is not None:
@@ -252,17 +282,18 @@ class Training:
             result = replace(result, intercept=np.zeros(1), parameters=thresholds)
         return result
 
-    def model(self, result: Result) -> Model:
-        """The model of a result."""
-        self.meter.stamp(result := self.reported(result), self.driver.phases)
+    def model(self, result: Result, pairs: Indices | None = None) -> Model:
+        """The model of a result; `reported` explains `pairs`."""
+        pairs = self._own_pairs(result) if pairs is None else pairs
+        self.meter.stamp(result := self.reported(result, pairs), self.driver.phases)
+        encoding = encoding_with(self.encoding, pairs)
+        used = encoding.with_parents(np.flatnonzero(result.coef.any(axis=1)))
         loss, data = self.spec.loss, self._data
         return Model(
             loss=loss.name if isinstance(loss, BuiltInLoss) else "custom",
             link=loss.link,
-            encoding=replace(self.encoding, symmetric=())
-            if self.encoding.symmetric
-            else self.encoding,
-            chosen=self.chosen(np.flatnonzero(result.coef.any(axis=1))),
+            encoding=encoding,
+            chosen=np.union1d(used, self.forced),
             classes=self.target.classes,
             target=data.target,
             outputs=self.target.outputs,
@@ -270,6 +301,9 @@ class Training:
             settings=self._stored,
             result=result,
         )
+
+    def _own_pairs(self, result: Result) -> Indices:
+        return self.pairs_among(np.flatnonzero(result.coef.any(axis=1)))
 
     def _inspected(self, data: Data) -> list[str]:
         """Warnings of what is probably not data. The numbers of a bare array are taken as meant."""

@@ -100,6 +100,8 @@ class Encoding:
     #: During a fit, the text columns whose reference has an indicator too, after all the others.
     #: A ridge then treats their levels alike.
     symmetric: tuple[int, ...] = ()
+    #: In a fitted model, the two columns of the design matrix behind each product. These are last.
+    pairs: tuple[tuple[int, int], ...] = ()
 
     def with_levels(
         self, texts: Mapping[str, Text], counted: Mask, comm: Communicator
@@ -128,11 +130,13 @@ class Encoding:
 
     @cached_property
     def sources(self) -> Indices:
-        """The raw column behind each column of the design matrix."""
+        """The raw column behind each column of the design matrix; of a pair, the first."""
         widths = np.ones(self.n_inputs, np.intp)
         for index, levels in self.levels.items():
             widths[index] = max(len(levels) - (not self.all_levels), 0)
         sources = np.repeat(np.arange(self.n_inputs), widths)
+        if self.pairs:
+            return np.append(sources, sources[[left for left, _ in self.pairs]])
         return np.append(sources, self.symmetric) if self.symmetric else sources
 
     @property
@@ -140,16 +144,41 @@ class Encoding:
         """How many columns of the design matrix a model has coefficients for."""
         return len(self.sources) - len(self.symmetric)
 
+    @property
+    def n_unpaired(self) -> int:
+        """How many of them are not pairs."""
+        return self.n_reported - len(self.pairs)
+
+    def with_parents(self, columns: Indices) -> Indices:
+        """These ascending columns of the design matrix, and the parents of the pairs among them."""
+        return np.union1d(columns, self._parents(columns)) if self.pairs else columns
+
+    def features(self, columns: Indices) -> list[str]:
+        """The names of the raw columns behind these, and then of the pairs of raw columns."""
+        sources = np.unique(self.sources[self.with_parents(columns)]).tolist()
+        return [*map(self.input_name, sources), *self.pair_features(columns)]
+
+    def pair_features(self, columns: Indices) -> list[str]:
+        """The names of the pairs of raw columns behind these."""
+        pairs = sorted(set(map(tuple, self.sources[self._parents(columns)].tolist())))
+        return [":".join(map(self.input_name, pair)) for pair in pairs]
+
+    def _parents(self, columns: Indices) -> Indices:
+        """Those of the pairs among these columns, shape (pairs, 2)."""
+        pairs = np.array(self.pairs, np.intp).reshape(-1, 2)
+        return pairs[columns[columns >= self.n_unpaired] - self.n_unpaired]
+
     @cached_property
     def _codes(self) -> Indices:
         """For each column of the design matrix that is an indicator, its level's position."""
-        sources = self.sources[: self.n_reported]
+        sources = self.sources[: self.n_unpaired]
         codes = np.arange(len(sources)) - sources.searchsorted(sources) + (not self.all_levels)
         return np.append(codes, np.zeros(len(self.symmetric), np.intp))
 
     def against_references(self, coef: Floats) -> tuple[Floats, Floats]:
         """A fit's coefficients (columns, outputs) as reported, and what its intercepts gain."""
-        reported, references = coef[: self.n_reported].copy(), coef[self.n_reported :]
+        reported = coef[: self.n_reported].copy()
+        references = coef[self.n_reported : len(self.sources)]
         for source, reference in zip(self.symmetric, references, strict=False):
             reported[self.sources[: self.n_reported] == source] -= reference
         return reported, references.sum(axis=0)
@@ -159,7 +188,9 @@ class Encoding:
         return self.inputs[source]
 
     def name_of(self, column: int) -> str:
-        """The name of a column of the design matrix, such as ``Division=W``."""
+        """The name of a column of the design matrix, such as ``Division=W`` or ``age:dose``."""
+        if self.pairs and column >= self.n_unpaired:
+            return ":".join(map(self.name_of, self.pairs[column - self.n_unpaired]))
         source = int(self.sources[column])
         name = self.input_name(source)
         if source not in self.levels:
@@ -171,7 +202,7 @@ class Encoding:
 
         The two differ only where neither the fit nor the new data had names of their own.
         """
-        sources = np.unique(self.sources[columns]).tolist()
+        sources = np.unique(self.sources[self.with_parents(columns)]).tolist()
         own = Names(map(self.input_name, sources))
         if offered.numbers and (self.names is None or all(map(is_numbered, self.names))):
             if len(offered) == self.n_inputs:
@@ -192,9 +223,14 @@ class Encoding:
 
         A level that was not seen in the fit counts as the first.
         """
-        if columns is None and not self.levels:
+        if columns is None and not (self.levels or self.pairs):
             return table.numbers
         columns = np.arange(len(self.sources)) if columns is None else columns
+        if self.pairs and len(parents := self._parents(columns)):
+            own = np.union1d(alone := columns[: -len(parents)], parents)
+            X = np.asarray(self.numbers(table, own), np.float64)
+            products = X[:, own.searchsorted(parents)].prod(axis=2)
+            return np.hstack([X[:, own.searchsorted(alone)], products])
         return self.in_blocks(table, columns, partial(self.numbers, table))
 
     def in_blocks(self, table: Table, columns: Indices, numbers: Callable[[Indices], Any]) -> Any:

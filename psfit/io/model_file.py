@@ -28,6 +28,7 @@ LATER_SETTINGS = {
     "group_limits": None,
     "shared_support": True,
     "unpenalized": None,
+    "interactions": False,
 }
 _LATER_LOSSES = ("quantile", "tweedie", "negative_binomial", "ordinal")
 
@@ -143,6 +144,8 @@ def write_model(model: Model, path: str | os.PathLike[str]) -> None:
     }
     if model.baseline:
         document |= {"version": VERSION, "baseline": model.baseline.as_json()}
+    if encoding.pairs:
+        document["pairs"] = encoding.pairs
     try:
         document["checksum"] = _checksum(document)
         text = json.dumps(document, indent=1, allow_nan=False, default=_plain)
@@ -253,12 +256,16 @@ def _parse(document: dict[str, Any]) -> Model:
         encoding = Encoding(len(inputs), [str(item["name"]) for item in inputs], levels)
     origin, all_levels = _checked(Origin(**document["origin"])), bool(document["all_levels"])
     encoding = replace(encoding, origin=origin, all_levels=all_levels)
+    pairs, width = tuple(map(tuple, document.get("pairs", ()))), len(encoding.sources)
+    _expect(all(0 <= i < j < width for i, j in pairs), "a pair is not of two columns")
+    encoding = replace(encoding, pairs=pairs)
 
     intercept = np.array(document["intercept"], dtype=np.float64)
     _expect(intercept.shape == (n_outputs,), "there must be one intercept for each output")
     coef = np.zeros((len(encoding.sources), len(intercept)))
     chosen = np.array([feature["column"] for feature in document["features"]], dtype=np.intp)
     _expect(bool((np.diff(chosen, prepend=-1) > 0).all()), "the features are out of order")
+    _expect(len(encoding.with_parents(chosen)) == len(chosen), "a pair lacks a parent")
     for column, feature in zip(chosen.tolist(), document["features"], strict=True):
         _expect(feature["name"] == encoding.name_of(column), "features and inputs disagree")
         coef[column] = feature["coef"]

@@ -57,9 +57,11 @@ def model_summary(model: Model, n_ranks: int = 1) -> Summary:
     rows = [[name, *(f"{value:.6g}" for value in values)] for name, values in named]
     n_chosen = len(set(encoding.sources[model.chosen].tolist()))
     ranks = f" on {n_ranks} ranks" if n_ranks > 1 else ""
-    title = (
-        f"{subject}: {n_chosen} of {encoding.n_inputs} features, {result.n_samples:,} rows{ranks}"
-    )
+    size = f"{n_chosen} of {encoding.n_inputs} features"
+    if model.settings.get("interactions"):
+        n_pairs = len(encoding.pair_features(model.chosen))
+        size += f" and {n_pairs} pair{'s' * (n_pairs != 1)}"
+    title = f"{subject}: {size}, {result.n_samples:,} rows{ranks}"
     facts = dict(result.summary().facts)
     facts["objective"] += f" ({model.loss} loss, l2 = {model.settings['l2']:g})"
     if dispersion := model.parameters.get("dispersion"):

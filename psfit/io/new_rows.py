@@ -20,7 +20,7 @@ def encoded(
     """These columns of the design matrix, and any warnings. `remedy` is for a missing cell."""
     table.require_complete("X", remedy)
     changed, messages = dict[str, Column](), []
-    for source in np.unique(encoding.sources[columns]).tolist():
+    for source in np.unique(encoding.sources[encoding.with_parents(columns)]).tolist():
         name, levels = encoding.input_name(source), encoding.levels.get(source)
         if levels:
             changed[name] = text = among_levels(table.cells(name), levels)

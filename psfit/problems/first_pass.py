@@ -14,11 +14,13 @@ from psfit.problems.blocks import Blocks, design_of
 from psfit.problems.checks import non_finite_message
 from psfit.problems.constraints import Limits, Linear
 from psfit.problems.design import Design
+from psfit.problems.hierarchy import hierarchical
 from psfit.problems.losses.base import Loss
 from psfit.problems.losses.classification import Logistic
 from psfit.problems.null_model import best_intercepts, terms_without_features
 from psfit.problems.objective import LocalObjective
 from psfit.problems.outputs import OutputsDesign
+from psfit.problems.pairs import PairsDesign
 from psfit.problems.problem import MANY_LEVELS, Problem
 from psfit.problems.sparsity import Sparsity
 from psfit.problems.split import SplitDesign
@@ -46,6 +48,8 @@ class Specification:
     #: By column, and in the user's units.
     linear: Linear | None = None
     limits: Limits | None = None
+    #: Whether pairs of columns follow those of X.
+    interactions: bool = False
 
 
 def build_problem(
@@ -103,6 +107,11 @@ def build_problem(
         # MPI does not promise the same rounding on every rank.
         centre, factor = comm.broadcast((centre, factor))
     design, gradient = design.standardised(centre, factor), gradient * factor
+    pair_origin = centre if spec.interactions else None
+    if spec.interactions:
+        design, gradient = PairsDesign.of(design, local.weights, first, comm, centred=centred)
+        centre, factor = design.in_units(centre, factor)
+        entries = n_samples * len(factor)
     local = replace(local, design=design if q == 1 else OutputsDesign(design, q))
     if q > 1:  # the other outputs take a second pass
         size = len(factor) * q
@@ -113,7 +122,7 @@ def build_problem(
 
     with comm.agreed():
         k = k if l2 or spec.linear else min(k, int(n_samples) + len(spec.forced))
-        sparsity, bounds = _sparsity(spec, k, factor, q, l2)
+        sparsity, bounds = _sparsity(spec, k, factor, q, l2, pair_origin)
     ridge_shape = np.repeat(np.ones(len(factor)) if spec.standardize else factor**2, q)
     ridge_shape.reshape(-1, q)[list(spec.unpenalized)] = 0.0
     return Problem(
@@ -136,6 +145,7 @@ def build_problem(
         ridge_shape=ridge_shape,
         centre=centre,
         factor=factor,
+        pair_origin=pair_origin,
         level=level,
         many_levels=()
         if sparsity.is_constrained or loss.n_parameters
@@ -185,7 +195,7 @@ def _without_features(
 
 
 def _sparsity(
-    spec: Specification, k: int, factor: Floats, q: int, l2: float
+    spec: Specification, k: int, factor: Floats, q: int, l2: float, pair_origin: Floats | None
 ) -> tuple[Sparsity, Floats | None]:
     """The set over the coefficients of unit-variance columns, and their bounds by column."""
     usable = factor > 0
@@ -193,7 +203,12 @@ def _sparsity(
         usable[spec.redundant] = False
     if spec.bounds is not None:
         usable &= spec.bounds.any(axis=0)
-    sparsity = Sparsity.build(k, usable, spec.groups, spec.forced)
+    if pair_origin is None:
+        sparsity = Sparsity.build(k, usable, spec.groups, spec.forced)
+    else:
+        sparsity = hierarchical(
+            k, usable, len(pair_origin), spec.groups, spec.forced, spec.redundant
+        )
     sparsity = sparsity.subject_to(spec.linear and spec.linear.rescaled(factor), spec.limits)
     sparsity = sparsity if q == 1 else sparsity.with_outputs(q)
     if spec.bounds is None:

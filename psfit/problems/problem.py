@@ -9,10 +9,13 @@ from psfit.kernels.host import HOST, Device
 from psfit.kernels.lazy import cached_property
 from psfit.problems.design import Design
 from psfit.problems.objective import LocalObjective
+from psfit.problems.pairs import parents_of, recentred, with_parents
 from psfit.problems.sparsity import Sparsity
 
 #: Beyond this many levels, nothing square is formed for a text column.
 MANY_LEVELS = 128
+# A raw product this many standard deviations from zero has five digits left for its interaction.
+_FARTHEST_PAIR = 1e11
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -96,7 +99,11 @@ class ProblemSummary:
             return sparsity.ids[: sparsity.n_forced]
         vector = self.internal(coef)
         groups = sparsity.largest(vector)
-        return groups[(groups < sparsity.n_forced) | (sparsity.lengths(vector)[groups] > 0)]
+        groups = groups[(groups < sparsity.n_forced) | (sparsity.lengths(vector)[groups] > 0)]
+        if sparsity.parents is None:
+            return groups
+        closed = sparsity.with_parents(groups)
+        return closed if len(closed) <= sparsity.k else sparsity.admitted(groups)
 
     def passes(self) -> float:
         """Entries of X that this rank has read, as a multiple of those it holds."""
@@ -105,6 +112,10 @@ class ProblemSummary:
     def divergence(self) -> str | None:
         """What it would mean if the loss went flat at the answer; None if it cannot diverge."""
         return None
+
+    def cautions(self, columns: Indices) -> list[str]:
+        """Warnings about a model on these columns that hold however well it was fitted."""
+        return []
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -129,6 +140,9 @@ class Problem(ProblemSummary):
     user_bounds: Floats | None
     #: A number for the client of each of this rank's rows; None if the rank is one client.
     clients: Indices | None = None
+    #: If pairs follow the columns of X, the centres of those. A pair's own `centre` and `factor`
+    #: are for the product of centred columns.
+    pair_origin: Floats | None = None
 
     def with_l2(self, l2: float) -> "Problem":
         """The same problem under another ridge."""
@@ -144,15 +158,44 @@ class Problem(ProblemSummary):
         intercept[: lead - self.n_parameters] += theta[self.n_parameters : lead]
         if self.local.loss.separable:
             intercept -= self.centre @ coef
+        if self.pair_origin is not None:
+            rows = with_parents(len(self.pair_origin), np.unique(columns // len(intercept)))
+            coef[rows], gain = recentred(rows, coef[rows], -self.pair_origin)
+            intercept += gain * self.local.loss.separable
         self.local.loss.normalised(coef, intercept, self.bounds is not None)
         return coef, intercept
 
     def parameters_of(self, theta: Floats) -> Floats | None:
         return self.local.loss.reported(theta[: self.n_parameters])
 
+    def about_centres(
+        self, rows: Indices, coef: Floats, intercept: Floats
+    ) -> tuple[Indices, Floats, Floats]:
+        """Rows of the user's coefficients, and the intercepts, for pairs of centred columns."""
+        if self.pair_origin is None:
+            return rows, coef, intercept
+        more = with_parents(len(self.pair_origin), rows)
+        table = np.zeros((len(more), coef.shape[1]))
+        table[more.searchsorted(rows)] = coef
+        table, gain = recentred(more, table, self.pair_origin)
+        return more, table, intercept - gain
+
     def internal(self, coef: Floats) -> Floats:
         columns = self.sparsity.columns
         return coef.ravel()[columns] / self.factor[columns // len(self.level)]
+
+    def cautions(self, columns: Indices) -> list[str]:
+        if self.pair_origin is None:
+            return []
+        p, features = len(self.pair_origin), columns // self.n_outputs
+        distances = np.abs(self.pair_origin * self.factor[:p])
+        left, right = parents_of(p, features[features >= p])
+        if not (distances[left] * distances[right] > _FARTHEST_PAIR).any():
+            return []
+        return [
+            "The columns of a chosen pair lie so far from zero, beside their spread, that rounding "
+            "spoils their product and the predictions. Subtract their means, and fit again."
+        ]
 
     def passes(self) -> float:
         reads = self.local.design.reads

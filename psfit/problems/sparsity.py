@@ -37,6 +37,8 @@ class Sparsity:
     min_size: Floats | None = None
     #: With a label for each group.
     limits: Limits | None = None
+    #: If there are pairs, which come last: each group's parents by position, or -1; (groups, 2).
+    parents: Indices | None = None
 
     @classmethod
     def build(
@@ -79,10 +81,21 @@ class Sparsity:
 
     @cached_property
     def widest_support(self) -> int:
-        """The most columns that k groups can have."""
+        """The most columns that a search's groups can have."""
         if not self.grouped:
-            return self.k
-        return int(np.sort(self.sizes)[::-1][: self.k].sum())
+            return self.most_held
+        return int(np.sort(self.sizes)[::-1][: self.most_held].sum())
+
+    @property
+    def most_held(self) -> int:
+        """The most groups that a search holds at once: k, and a pair with its parents."""
+        return self.k if self.parents is None else min(self.k + 3, len(self))
+
+    def with_parents(self, groups: Indices) -> Indices:
+        """These ascending positions, and those of their parents."""
+        if self.parents is None:
+            return groups
+        return np.union1d(groups, (own := self.parents[groups])[own >= 0])
 
     def locate(self, ids: Indices) -> Indices:
         """The positions in this set of the groups with these ids."""
@@ -120,6 +133,7 @@ class Sparsity:
             self.linear and self.linear.take(entries),
             None if self.min_size is None else self.min_size[entries],
             self.limits and self.limits.take(groups),
+            None if self.parents is None else _places_among(groups, self.parents[groups]),
         )
 
     def subject_to(self, linear: Linear | None, limits: Limits | None) -> "Sparsity":
@@ -143,7 +157,7 @@ class Sparsity:
     @property
     def is_constrained(self) -> bool:
         """Whether k and the box are not all that a model must keep to."""
-        return bool(self.linear or self.limits)
+        return bool(self.linear or self.limits) or self.parents is not None
 
     def has_choice(self, k: int) -> bool:
         """Whether there is more than one support of at most k groups to consider."""
@@ -151,7 +165,9 @@ class Sparsity:
         return self.n_forced < k and partial
 
     def admitted(self, ranked: Indices) -> Indices:
-        """Those of these positions that the limits admit, if each is taken in turn."""
+        """Those of these positions that have their parents, and that the limits admit in turn."""
+        if self.parents is not None:
+            ranked = ranked[np.isin(self.parents[ranked], np.append(ranked, -1)).all(axis=1)]
         return ranked[self.limits.admitted(ranked)] if self.limits else ranked
 
     def with_outputs(self, q: int) -> "Sparsity":
@@ -200,6 +216,15 @@ class Sparsity:
         fixed = self.starts[self.n_forced]
         free = vector[fixed:], self.starts[self.n_forced :] - fixed, self.k - self.n_forced
         return np.append(vector[:fixed], kernels.l0_proximal(*free)[0])
+
+
+def _places_among(groups: Indices, wanted: Indices) -> Indices:
+    """Where each of `wanted` is in `groups`, or -1."""
+    if not len(groups):
+        return wanted
+    order = groups.argsort()
+    places = order[groups.searchsorted(wanted, sorter=order) % len(groups)]
+    return np.where(groups[places] == wanted, places, -1)
 
 
 def checked_sparsity(

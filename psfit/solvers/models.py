@@ -27,13 +27,16 @@ class Models:
 
     @classmethod
     def of(cls, problem: Problem, results: Sequence[Compact]) -> "Models":
-        columns, q = np.unique(np.concatenate([each.rows for each in results])), problem.n_outputs
+        centred = [
+            problem.about_centres(r.rows, r.result.coef, r.result.intercept) for r in results
+        ]
+        columns, q = np.unique(np.concatenate([each[0] for each in centred])), problem.n_outputs
         coef, intercepts = np.zeros((len(columns), len(results), q)), np.zeros((len(results), q))
         for index, compact in enumerate(results):
-            rows, own = compact.rows, compact.result.coef
+            rows, own, intercept = centred[index]
             coef[np.searchsorted(columns, rows), index] = own / problem.factor[rows, None]
             if problem.local.loss.separable:
-                intercepts[index] = compact.result.intercept + problem.centre[rows] @ own
+                intercepts[index] = intercept + problem.centre[rows] @ own
             if compact.result.objective == np.inf:
                 intercepts[index] = np.nan
         count = problem.n_parameters

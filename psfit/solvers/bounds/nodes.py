@@ -71,6 +71,21 @@ class Node:
         most = int(np.minimum(room, np.bincount(labels, minlength=len(room))).sum())
         return replace(self, free=self.free[room[labels] > 0], slots=min(self.slots, most))
 
+    def beside(self, parents: Indices) -> "Node | None":
+        """With the parents of the pairs inside, and no free pair that could not have its own."""
+        # The slots that each group would take. The last entry stands for no parent.
+        slots = np.full(len(parents) + 1, len(parents))
+        slots[self.free], slots[self.inside], slots[-1] = 1, 0, 0
+        needed = np.unique(parents[self.inside])
+        left = self.slots - int(slots[needed].sum())
+        if left < 0:
+            return None
+        inside = np.append(self.inside, needed[slots[needed] > 0])
+        slots[needed] = 0
+        free = self.free[slots[self.free] > 0]
+        free = free[slots[parents[free]].sum(axis=1) < left]
+        return replace(self, inside=inside, free=free, slots=left)
+
     @property
     def is_leaf(self) -> bool:
         """Whether one support holds all the others."""

@@ -104,6 +104,8 @@ class Tree:
         return node.is_leaf if self._is_monotone else not (node.slots and len(node.free))
 
     def _admitted(self, node: Node) -> Node | None:
+        if (parents := self.objective.sparsity.parents) is not None:
+            return node.beside(parents)
         limits = self.objective.sparsity.limits
         return node.within(limits) if limits else node
 

@@ -92,6 +92,15 @@ SKIP_CHANCE = 0.5
 #: Supports that a restart remembers.
 REMEMBERED = 2048
 
+# Pairs of columns.
+#: Jumps to a pair whose parents are outside that must fail in a row, besides the effort's tries.
+JUMPS = 2
+#: A pair leaves with its parents if what may take their place promises this share of their worth.
+REPLACEABLE = 0.5
+#: All pairs' gradients come from one matrix product, so the working set takes a pass to cost
+#: this many times less than as many columns would.
+PAIR_DISCOUNT = 32
+
 # The budget.
 #: A fit stands out if the best addition gains less than this share of the least drop cost.
 STANDS_OUT = 0.2

@@ -12,6 +12,7 @@ from psfit.solvers.search.constants import (
     TRUSTED,
 )
 from psfit.solvers.search.gains import drop_cost, first_above, largest, score, take_out
+from psfit.solvers.search.hierarchy import cost_per_slot, count_children
 from psfit.solvers.search.refit import refit
 from psfit.solvers.search.state import (
     BEST,
@@ -43,8 +44,14 @@ def note(s: State, key: int, value: float) -> None:
 def cheapest_member(s: State) -> int:
     """The place of the member that costs least to drop; `n_members` if all are forced."""
     best, least, slack = s.n_members, np.inf, tolerance(s, s.value) / 4
+    if s.hierarchy:
+        count_children(s)
+        for place in range(s.n_forced, s.n_members):
+            s.reach[s.members[place]] = drop_cost(s, s.members[place])
     for place in range(s.n_forced, s.n_members):
         cost = drop_cost(s, s.members[place])
+        if s.hierarchy:
+            cost = cost_per_slot(s, s.members[place], cost)
         if cost < least - slack:
             best, least = place, cost
     return best

@@ -114,6 +114,7 @@ def report(
         result.lower_bound = None
     if result.status == Status.OPTIMAL:  # however the search ended, it has missed nothing
         result.warnings.clear()
+    result.warnings += problem.cautions(fit.point.columns)
     if diverges:
         remedy = "Give them a ridge too" if problem.ridge.any() else "Set l2 above 0"
         result.warnings.append(

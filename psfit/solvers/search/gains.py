@@ -20,6 +20,7 @@ from psfit.kernels.records import (
 )
 from psfit.kernels.request import add, assign, dot, fill, scale
 from psfit.solvers.search.constants import COORDINATE_ROUNDS
+from psfit.solvers.search.hierarchy import keep_hierarchy
 from psfit.solvers.search.state import State, spend
 from psfit.solvers.search.tableau import rescale
 
@@ -188,5 +189,8 @@ def score(s: State, place: int) -> None:
             s.room[s.labels[group]] += 1
         for other in range(s.n_groups):
             out[s.starts[other]] *= s.room[s.labels[other]] > 0
-    if s.grouped or correction != 1 or s.n_labels:
+    if s.hierarchy:
+        keep_hierarchy(s, group, out)
+        spend(s, 3.0 * s.n_groups)
+    if s.grouped or correction != 1 or s.n_labels or s.hierarchy:
         s.tops[place] = largest(out, s.m)

@@ -7,6 +7,8 @@ from psfit.kernels.request import fill
 from psfit.solvers.search.constants import MOST_DROPPED, REMEMBERED
 from psfit.solvers.search.descent import cheapest_member, descend, note
 from psfit.solvers.search.gains import drop_cost, score
+from psfit.solvers.search.hierarchy import bar_children, choose_with_parents
+from psfit.solvers.search.jumps import farthest, jump
 from psfit.solvers.search.refit import refit
 from psfit.solvers.search.state import (
     BEST,
@@ -16,18 +18,11 @@ from psfit.solvers.search.state import (
     SIZES,
     State,
     copy_fit,
+    is_better,
     key_of,
     tolerance,
     uniform,
 )
-
-
-@compiled
-def _is_better(s: State, one: int, other: int) -> bool:
-    value = s.values[one]
-    if s.values[other] == np.inf:
-        return True
-    return value < s.values[other] - tolerance(s, value) and key_of(s, one) != key_of(s, other)
 
 
 @compiled
@@ -44,6 +39,9 @@ def _perturb(s: State, on_model: bool) -> bool:
     for i in range(s.n_barred):
         other = i + int(uniform(s) * (size - i))
         s.barred[i], s.barred[other] = s.barred[other], s.barred[i]
+    if s.hierarchy:
+        bar_children(s, size)
+    for i in range(s.n_barred):
         s.chosen[CURRENT, s.barred[i]] = on_model
     s.values[CURRENT] = s.values[BEST] if on_model else np.inf
     return size > 0
@@ -60,7 +58,9 @@ def _draw_support(s: State) -> None:
         group = i if i < s.n_forced else s.n_forced + int(uniform(s) * (s.n_groups - s.n_forced))
         if s.n_labels:
             s.room[s.labels[group]] -= 1
-        if not s.n_labels or s.room[s.labels[group]] >= 0:
+        if s.hierarchy:
+            choose_with_parents(s, group, s.k)
+        elif not s.n_labels or s.room[s.labels[group]] >= 0:
             s.chosen[CURRENT, group] = 1.0
     s.values[CURRENT] = np.inf
 
@@ -70,7 +70,7 @@ def _restart(s: State, source: int, target: int, patience: int) -> None:
     """Descend at the size of `target`, and perturb until that stalls. The outcome is in BEST."""
     fill(s.seen_values, -np.inf, REMEMBERED)
     goal, stalled, s.k, s.target = s.values[target], 0, s.ks[target], target
-    s.values[BEST], s.stride, s.n_barred = np.inf, 100 * s.k, 0
+    s.values[BEST], s.stride, s.n_barred, s.pinned = np.inf, 100 * s.k, 0, 0
     if source >= 0:
         copy_fit(s, CURRENT, source)
     else:
@@ -83,9 +83,12 @@ def _restart(s: State, source: int, target: int, patience: int) -> None:
             s.stride = 1
         descend(s, patience > 0 and s.values[BEST] == np.inf)
         value, stalled = s.values[CURRENT], stalled + 1
-        if _is_better(s, CURRENT, BEST):
+        if is_better(s, CURRENT, BEST):
             copy_fit(s, BEST, CURRENT)
             stalled = 0
+            if s.hierarchy and (source == target or key_of(s, BEST) != key_of(s, target)):
+                jump(s)
+                value = s.values[CURRENT]
         best = smaller(goal, s.values[BEST])
         best_key = key_of(s, BEST if s.values[BEST] < goal else target)
         if s.spent <= s.limit and not on_model and key_of(s, CURRENT) != best_key:
@@ -104,13 +107,15 @@ def _restart(s: State, source: int, target: int, patience: int) -> None:
 def _improve(s: State, source: int, target: int) -> None:
     """Descend at one size from the fit of any, and keep the outcome if it is better."""
     _restart(s, source, target, 0)
-    gained = _is_better(s, BEST, target)
+    gained = is_better(s, BEST, target)
     if gained or source == target:
         copy_fit(s, target, BEST)
         place = cheapest_member(s)
         s.drop_costs[target] = drop_cost(s, s.members[place]) if place < s.n_members else np.inf
         score(s, s.n_members)
         s.add_gains[target] = s.tops[s.n_members]
+        if s.hierarchy:
+            s.add_gains[target] = larger(s.add_gains[target], farthest(s, 0)[1])
     if gained:
         s.gained[target], s.upwards[target], s.downwards[target] = 1, 1, s.both_ways
     if source == target - 1:

@@ -78,9 +78,8 @@ class Search:
         }
         self._descent_work, self._care = 0.0, care
         # Until its own cost is that of a pass over X, a larger working set saves time.
-        self._step = max(
-            c.FREE_WORK * min(len(ks), 2), sums.work.evaluation_cost(len(self._all.columns))
-        )
+        width = len(self._all.columns) // (1 if self._all.parents is None else c.PAIR_DISCOUNT)
+        self._step = max(c.FREE_WORK * min(len(ks), 2), sums.work.evaluation_cost(width))
         size = max(
             c.FIRST_GROUPS_PER_MEMBER * self._all.k + c.SPARE_GROUPS,
             self._affordable(self._step, 0),
@@ -251,7 +250,7 @@ class Search:
         ids = self.working.sparsity.ids
         scores = promises(self.sums.problem, self.sums.problem.null_gradient)[ids]
         scores[: self._all.n_forced] = np.inf
-        return ids[top_k(scores, k)]
+        return ids[self.working.sparsity.admitted(top_k(scores, k))]
 
     def _extend_for(self, rows: list[int]) -> None:
         """Add the outside groups whose gradient at these fits promises a gain, while that helps."""
@@ -318,7 +317,7 @@ class Search:
     def _with_best(self, ids: Indices, size: int) -> Indices:
         scores = self._scores.copy()
         scores[ids] = np.inf
-        return top_k(scores, max(size, len(ids)))
+        return self._all.with_parents(top_k(scores, max(size, len(ids))))
 
     def _working_set(self, ids: Indices) -> WorkingSet:
         working = WorkingSet(self.sums, ids, len(self._ks))

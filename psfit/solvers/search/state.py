@@ -1,5 +1,7 @@
 """The arrays of the compiled search, and its two ways out: for sums over rows, and to pause."""
 
+import numpy as np
+
 from psfit.kernels.active_set import Program
 from psfit.kernels.records import (
     CallbackError,
@@ -74,6 +76,16 @@ class State(Record):
     labels: Integers
     most: Integers
     room: Integers
+
+    # Pairs, which are the last groups; `psfit.solvers.search.hierarchy` describes them.
+    hierarchy: int
+    first_pair: int
+    #: Two for each group, end to end.
+    parents: Integers
+    children: Integers
+    reach: Vector
+    #: The pair for which others are to make room.
+    pinned: int
 
     # Linear constraints and least sizes; `psfit.solvers.search.constrained` describes them.
     constrained: int
@@ -246,6 +258,14 @@ def key_of(s: State, fit: int) -> int:
     for group in range(s.n_groups):
         key ^= keys[group] if chosen[group] else 0
     return key
+
+
+@compiled
+def is_better(s: State, one: int, other: int) -> bool:
+    value = s.values[one]
+    if s.values[other] == np.inf:
+        return True
+    return value < s.values[other] - tolerance(s, value) and key_of(s, one) != key_of(s, other)
 
 
 @compiled

@@ -200,6 +200,7 @@ def _queue(s: State, group: int) -> None:
 def _admit(s: State, group: int) -> None:
     """Once its columns are added. A group without an independent one stays out unless forced."""
     first, last, needed = s.starts[group], s.starts[group + 1], group < s.n_forced
+    needed = needed or group < s.first_pair  # a pair may rest on it
     for j in range(first, last):
         needed = needed or s.row_of[j] >= 0
     if needed:
@@ -228,7 +229,7 @@ def leave(s: State, place: int) -> None:
             assign(s.tableau[row], 1.0, s.tableau[last], s.m)
             s.column_at[row], s.row_of[s.column_at[last]] = s.column_at[last], row
             s.row_of[j], s.size = -1, s.size - 1
-    if s.grouped:  # another member may have shared a column with it
+    if s.grouped or s.hierarchy:  # another member may have shared a column with it
         for i in range(s.n_members):
             _queue(s, s.members[i])
         _add_pending(s)

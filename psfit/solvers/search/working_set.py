@@ -28,6 +28,7 @@ from psfit.solvers.search.constants import (
 )
 from psfit.solvers.search.constrained import constrain
 from psfit.solvers.search.from_gram import sums_from_gram
+from psfit.solvers.search.hierarchy import give_parents
 from psfit.solvers.search.refit import SHARP, STEP
 from psfit.solvers.search.state import (
     BEST,
@@ -78,6 +79,7 @@ class WorkingSet:
         self.take_ridge()
         if n_sizes:
             self._add_tableau()
+            give_parents(state, sparsity)
         if twin and twin.gram is not None:
             self.take_gram(twin.gram)
 
@@ -164,7 +166,7 @@ class WorkingSet:
     def _add_tableau(self) -> None:
         state, request, problem = self.state, self.state.request, self.sums.problem
         m, q, size, widest = state.m, state.q, len(request.point.places), request.widest
-        k, cached = self._lead + self.sparsity.k, CACHED_ENTRIES // m * problem.quadratic
+        k, cached = self._lead + self.sparsity.most_held, CACHED_ENTRIES // m * problem.quadratic
         capacity = min(m, max(2 * size + SPARE_GROUPS, cached))
         request.set(
             centre=Coefficients(places=np.empty(size, np.intp), theta=np.empty(q * size)),
@@ -350,6 +352,8 @@ class WorkingSet:
         state, row = self.state, self.state.target
         state.request.n_wanted = 0
         self.forget_model()
+        if state.hierarchy and state.values[BEST] < np.inf:  # a jump from it was under way
+            self.copy_fit(CURRENT, BEST)
         if (
             state.values[CURRENT] < state.values[row]
             and state.chosen[CURRENT].sum() <= state.ks[row]
