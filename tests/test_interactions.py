@@ -144,6 +144,16 @@ def test_a_model_is_the_plain_fit_on_its_raw_products(name):
     assert_allclose(model.predict(X), plain.predict(A), rtol=1e-4, atol=1e-6)
 
 
+def test_survival_curves_are_those_of_the_raw_products():
+    X, y = table()
+    times = np.c_[np.random.default_rng(0).exponential(np.exp(-y)), np.arange(200) % 5 > 0]
+    model = SparseCox(6, l2=1e-9, interactions=True).fit(X, times)
+    A = X.drop(columns="noise").join(pd.DataFrame(model.pair_values(X)).add_prefix("pair"))
+    expected = SparseCox(7, l2=1e-9).fit(A, times).predict_survival_function(A, [0.5, 2])
+    for each in (model, psfit.fit_path(model, X, times).estimator(6)):
+        assert_allclose(each.predict_survival_function(X, [0.5, 2]), expected, atol=1e-4)
+
+
 def test_outputs_may_choose_their_own_pairs():
     X, y = noisy()
     Y = np.c_[y, (X[:, 6] - 14) * (X[:, 7] - 16)]
@@ -245,6 +255,8 @@ def test_data_that_cannot_have_pairs_are_refused():
         model.fit_gram(X.T @ X, X.T @ y, n_samples=150)
     with pytest.raises(ValueError, match="cannot be listed"):
         psfit.best_subsets(model, X, y)
+    with pytest.raises(ValueError, match="not a Grid"):
+        psfit.run_agents(2, lambda comm: clone(model).set_params(comm=psfit.Grid(comm)).fit(X, y))
     levels = pd.DataFrame({"a": np.arange(150) % 30, "b": np.arange(150) % 31}).astype(str)
     with pytest.raises(ValueError, match="of 'a' and 'b' would have 870 coefficients"):
         model.fit(levels, y)

@@ -40,7 +40,7 @@ def breslow(
         mean_offset = comm.sum(np.array([sets.weights @ target.offset]))[0]
     labels = target.strata_labels
     starts = np.searchsorted(sets.strata, np.arange(len(labels or [None]) + 1))
-    scores = (problem.centre[each.rows] @ each.result.coef[:, 0] for each in reported)
+    scores = (problem.means(each.rows) @ each.result.coef[:, 0] for each in reported)
     return [
         Baseline(float(score + mean_offset), sets.times, own, starts, labels, column)
         if each.result.objective < np.inf

@@ -13,7 +13,7 @@ from psfit.comm.grid import GridCommunicator
 from psfit.estimators.baselines import breslow
 from psfit.estimators.blocks import joined_columns
 from psfit.estimators.checkpoints import Checkpoint
-from psfit.estimators.interactions import among_all_pairs, encoding_with, require_able
+from psfit.estimators.interactions import among_all_pairs, encoding_with, require_able, rows_with
 from psfit.estimators.late_entry import weights_at_risk
 from psfit.estimators.settings import Settings
 from psfit.estimators.stored_settings import stored
@@ -231,7 +231,11 @@ class Training:
         """The baseline hazard of each of a problem's results, or None unless it is Cox's."""
         if self.target.times is None:
             return [None] * len(results)
-        reported = [Compact.of(self.reported(each.whole())) for each in results]
+        reported = []
+        for each in results:  # by the problem's own columns
+            own = Compact.of(self.reported(each.whole()))
+            rows = rows_with(self.encoding, self.pairs_among(each.rows))[own.rows]
+            reported.append(replace(own, rows=rows))
         return breslow(problem, results, reported, self.target, self._data.strata_name, self.comm)
 
     def require_feasible(self, result: Result) -> None:

@@ -168,6 +168,14 @@ class Problem(ProblemSummary):
     def parameters_of(self, theta: Floats) -> Floats | None:
         return self.local.loss.reported(theta[: self.n_parameters])
 
+    def means(self, features: Indices) -> Floats:
+        """Their `centre`; but of a pair, that of its raw product."""
+        means = self.centre[features]
+        if (origin := self.pair_origin) is not None:
+            left, right = parents_of(len(origin), features[pairs := features >= len(origin)])
+            means[pairs] += origin[left] * origin[right]
+        return means
+
     def about_centres(
         self, rows: Indices, coef: Floats, intercept: Floats
     ) -> tuple[Indices, Floats, Floats]:
