@@ -122,14 +122,31 @@ def _targets(name, eta, rng):
     n = len(eta)
     if name == "cox":
         return SparseCox, {}, np.c_[rng.exponential(np.exp(-eta)), rng.random(n) < 0.8]
-    if name == "classes":
-        return SparseClassifier, {"l2": 0}, np.digitize(eta + rng.logistic(size=n) / 2, [-0.5, 0.5])
+    if name in ("logistic", "ordinal"):
+        grades = np.digitize(eta + rng.logistic(size=n) / 2, [-0.5, 0.5])
+        return SparseClassifier, {"loss": name, "l2": 0}, grades
+    if name == "negative_binomial":
+        return SparseRegressor, {"loss": name}, rng.poisson(np.exp(eta / 2) * rng.gamma(4, size=n))
     if name == "outputs":
         return SparseRegressor, {}, np.c_[eta, -eta] + rng.normal(size=(n, 2))
-    return SparseRegressor, {"loss": name}, rng.poisson(np.exp(eta / 2 + 1)) + 0.5
+    return SparseRegressor, {"loss": name}, rng.gamma(9, np.exp(eta / 2))
 
 
-@pytest.mark.parametrize("name", ["huber", "poisson", "gamma", "cox", "classes", "outputs"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "huber",
+        "quantile",
+        "poisson",
+        "gamma",
+        "tweedie",
+        "negative_binomial",
+        "cox",
+        "logistic",
+        "ordinal",
+        "outputs",
+    ],
+)
 def test_a_model_is_the_plain_fit_on_its_raw_products(name):
     X, eta, rng = planted(n=500, p=12)
     kind, settings, y = _targets(name, eta, rng)
