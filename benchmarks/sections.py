@@ -32,6 +32,7 @@ SECTIONS = {
     "sizes": Section("extremes:sizes", ("abess",)),
     "time-limits": Section("extremes:time_limits"),
     "paths": Section("paths:paths", ("abess",), BOTH),
+    "inference": Section("inference:error_rates"),
     "exact": Section("proofs:against_peers", ("okridge", "cvxpy", "pyscipopt"), BOTH),
     "proofs": Section("proofs:real_data", needs_data=True),
     "all-sizes": Section("proofs:all_sizes", needs_data=True),

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from psfit.estimators.persistence import load, save
     from psfit.estimators.regressor import SparseRegressor
     from psfit.estimators.solving import solve
-    from psfit.estimators.studies import best_subsets, fit_path, selection_frequencies
+    from psfit.estimators.studies import best_subsets, fit_path, infer, selection_frequencies
     from psfit.estimators.tuned import SparseClassifierCV, SparseCoxCV, SparseRegressorCV
     from psfit.io.read import read
     from psfit.problems.aggregative import AggregativeProblem
@@ -43,6 +43,7 @@ __all__ = [
     "best_subsets",
     "dirichlet_clients",
     "fit_path",
+    "infer",
     "load",
     "losses",
     "plots",
@@ -72,6 +73,7 @@ _HOMES = {
     "best_subsets": "psfit.estimators.studies",
     "dirichlet_clients": "psfit.problems.dirichlet",
     "fit_path": "psfit.estimators.studies",
+    "infer": "psfit.estimators.studies",
     "load": "psfit.estimators.persistence",
     "read": "psfit.io.read",
     "run_agents": "psfit.comm.local_agents",

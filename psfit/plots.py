@@ -8,19 +8,21 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from psfit.estimators.inference import Inference
 from psfit.estimators.paths import used_columns
 from psfit.estimators.ranking import Ranking
 from psfit.estimators.selection import Validation
 from psfit.estimators.sizes import Sizes
 from psfit.estimators.stability import Stability
 from psfit.kernels.arrays import TIE, Floats, Indices
-from psfit.problems.checks import require_choice, require_integer
+from psfit.problems.checks import require_choice, require_flag, require_integer
 from psfit.solvers.result import Result
 from psfit.text import printable
 
 __all__ = [
     "plot_best_subsets",
     "plot_convergence",
+    "plot_inference",
     "plot_path",
     "plot_stability",
     "plot_validation",
@@ -288,6 +290,35 @@ def plot_best_subsets(best: Any, *, most: int = 20, ax: Axes | None = None) -> A
     ax.set(xlabel="rank", xlim=(0.5, size + 0.5), ylim=(max(len(names), 1) - 0.5, -0.5))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.grid(axis="y", color="0.9")
+    return ax
+
+
+def plot_inference(
+    report: Inference, *, most: int = 20, standardize: bool = True, ax: Axes | None = None
+) -> Axes:
+    """The `most` intervals with the smallest p-values from `psfit.infer`; findings are coloured.
+
+    With `standardize`, each is multiplied by its column's standard deviation, so that they compare.
+    """
+    _expect(report, Inference, "the result of infer")
+    require_integer("most", most, least=1)
+    require_flag("standardize", standardize)
+    order = report._ranked()[:most][::-1]
+    ax = _axes(ax, len(order))
+    rows, unit = np.arange(len(order)), report._spreads.flat[order] if standardize else 1.0
+    middle, *ends = (x.flat[order] * unit for x in (report.estimates, report.lower, report.upper))
+    colours = np.where(report.p_values.flat[order] < report.alpha, "C0", "0.55").tolist()
+    ax.axvline(0, color="0.3", linestyle=":")
+    ax.hlines(rows, ends[0], ends[1], colors=colours)
+    ax.scatter(middle, rows, c=colours, zorder=2)
+    _name_rows(ax, [_label(report._label(place)) for place in order])
+    _say_if_partial(ax, most, len(report._ranked()), "coefficients with an interval")
+    # The interval of a feature that was seldom chosen can be vast, which would flatten the rest.
+    if len(order) and np.abs(ends).max() > (reach := 4 * np.median(np.abs(ends).max(axis=0))):
+        kept = np.append(np.array(ends)[:, np.array(colours) == "C0"], np.clip(ends, -reach, reach))
+        ax.set_xlim(1.05 * min(kept.min(), 0), 1.05 * max(kept.max(), 0))
+    level = f"{100 * (1 - report.alpha):g}% intervals after selection"
+    ax.set_xlabel(f"{'standardised ' * standardize}coefficient, with {level}")
     return ax
 
 

@@ -23,6 +23,7 @@ from psfit.cli import main
 from psfit.cli.parser import build_parser
 from psfit.comm.base import Traffic
 from psfit.estimators.criteria import Candidate
+from psfit.estimators.inference import Inference
 from psfit.estimators.selection import Validation
 from psfit.estimators.stability import Stability
 from psfit.estimators.studies import BestSubsets
@@ -34,7 +35,7 @@ from psfit.solvers.summary import Summary
 #: Every other module is internal.
 MODULES = ("psfit", "psfit.losses", "psfit.plots", "psfit.solvers", "psfit.torch")
 #: Classes that users are handed, but neither import nor make.
-HANDED = (BestSubsets, Candidate, Stability, State, Step, Traffic, Validation)
+HANDED = (BestSubsets, Candidate, Inference, Stability, State, Step, Traffic, Validation)
 #: Of these, only the members named here are public.
 OPAQUE = {
     "Loss": {"classifies", "derivatives", "link"},
@@ -96,7 +97,7 @@ def of_command():
     with tempfile.TemporaryDirectory() as folder:
         _X.to_csv(data := Path(folder) / "data.csv", index=False)
         choosing = "--l2", "0", "--criterion", "bic", "--stability", "2", "--profile"
-        choosing += "--n-best", "2"
+        choosing += "--n-best", "2", "--infer", "--splits", "1"
         for name, options in {"fit": choosing, "path": ("-k", "1")}.items():
             with contextlib.redirect_stdout(io.StringIO()) as out:
                 main([name, str(data), "--target", "a", "--json", *options])

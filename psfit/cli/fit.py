@@ -13,11 +13,13 @@ from psfit.cli.profile import gathered, profile_summary
 from psfit.cli.report import as_json, choice_as_json
 from psfit.cli.terminal import note, show
 from psfit.comm.launch import mark_shared
+from psfit.estimators.inference import Splitting, inference_of
 from psfit.estimators.ranking import ranking_of
 from psfit.estimators.selection import FITS_IN_A_CHOICE, Choice, choose
 from psfit.estimators.sizes import largest_size
 from psfit.estimators.stability import stability_of
 from psfit.estimators.training import Training
+from psfit.estimators.wald import require_testable
 from psfit.io.model_file import Model, write_model
 from psfit.io.model_summary import model_summary
 from psfit.problems.checks import require_integer
@@ -29,13 +31,14 @@ def run(args: Namespace) -> int:
     """Read, fit, print and save."""
     comm = ranks()
     with comm.agreed():
-        choice = _choice(args)
+        choice, splitting = _choice(args), _splitting(args)
     k, n_fits = (largest_size(choice.ks), FITS_IN_A_CHOICE) if choice else (args.k, 1)
+    n_fits *= 1 + splitting.n_splits if splitting else 1
     with job(args, comm, k, n_fits + (args.stability or 0) + (args.n_best or 0)) as (
         ready,
         dropped,
     ):
-        model, studies = _fit(args, ready, choice)
+        model, studies = _fit(args, ready, choice, splitting)
     ready.meter.stamp(model.result, ready.driver.phases)
     profile = gathered(model.result, comm) if args.profile else []
     if comm.rank > 0:
@@ -102,9 +105,24 @@ def _choice(args: Namespace) -> Choice | None:
     )
 
 
-def _fit(args: Namespace, ready: Training, choice: Choice | None) -> tuple[Model, dict[str, Any]]:
+def _splitting(args: Namespace) -> Splitting | None:
+    """None without ``--infer``."""
+    given = {"n_splits": args.splits, "alpha": args.alpha}
+    given = {name: value for name, value in given.items() if value is not None}
+    if given and not args.infer:
+        raise ValueError("--splits and --alpha need --infer")
+    if args.splits is not None:
+        require_integer("--splits", args.splits, least=1)
+    return Splitting(**given) if args.infer else None
+
+
+def _fit(
+    args: Namespace, ready: Training, choice: Choice | None, splitting: Splitting | None
+) -> tuple[Model, dict[str, Any]]:
     """The model, and whatever else there is to plot, by the name of its plot."""
     studies: dict[str, Any]
+    if splitting:  # a refusal should not wait for the fit
+        require_testable(ready)
     if choice is None:
         model = ready.fit()
         studies = {"convergence": replace(model.result, history=list(model.result.history))}
@@ -124,6 +142,9 @@ def _fit(args: Namespace, ready: Training, choice: Choice | None) -> tuple[Model
             ready, settings["k"], settings["l2"], args.stability, 0.5
         )
         model.result.warnings = [*model.result.warnings, *notes]
+    if splitting:
+        studies["inference"], notes = inference_of(ready, splitting, choice)
+        model.result.warnings = [*model.result.warnings, *notes]
     return model, studies
 
 
@@ -138,5 +159,6 @@ def _print(
             way = f"{len(found.fold_scores)}-fold cross-validation"
             way += f" of {found.scoring}" if found.scoring else ""
         summary.facts["chosen"] = f"k = {found.k} of {found.ks[0]} to {found.ks[-1]}, by {way}"
-    others = [studies[name].summary() for name in ("best_subsets", "stability") if name in studies]
+    tables = "best_subsets", "stability", "inference"
+    others = [studies[name].summary() for name in tables if name in studies]
     show(summary, *others, *([profile_summary(profile, model.result)] if profile else []))

@@ -45,6 +45,14 @@ def _fit_options(parser: argparse.ArgumentParser) -> None:
     output.add_argument(
         "--n-best", type=int, metavar="N", help="show the N best subsets, and what they share"
     )
+    tests = parser.add_argument_group("inference")
+    tests.add_argument(
+        "--infer", action="store_true", help="show p-values and intervals valid after selection"
+    )
+    tests.add_argument("--splits", type=int, metavar="N", help="of the rows (default: 50)")
+    tests.add_argument(
+        "--alpha", type=float, metavar="CHANCE", help="that any interval misses (default: 0.05)"
+    )
     choice = parser.add_argument_group("choosing k, and the ridge unless --l2 is given")
     choice.add_argument("--max-k", type=int, metavar="K", help="try every size up to this")
     choice.add_argument("--criterion", choices=["cv", "aic", "bic", "ebic"], help="default: cv")

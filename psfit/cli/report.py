@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from psfit.estimators.inference import Inference
 from psfit.io.model_file import Model, summary
 
 
@@ -29,7 +30,7 @@ def as_json(model: Model) -> dict[str, Any]:
 
 
 def choice_as_json(studies: dict[str, Any]) -> dict[str, Any]:
-    """The scores by which k was chosen, the best subsets and the selection frequencies, if any."""
+    """The scores by which k was chosen, and each study that was asked for."""
     found: dict[str, Any] = {}
     if validation := studies.get("validation"):
         scores = validation.scores.astype(object)
@@ -46,4 +47,18 @@ def choice_as_json(studies: dict[str, Any]) -> dict[str, Any]:
     if stability := studies.get("stability"):
         order = stability.ranked(len(stability.names))
         found["stability"] = {stability.names[j]: stability.frequencies[j] for j in order}
+    if report := studies.get("inference"):
+        found["inference"] = _inference_as_json(report)
+    return found
+
+
+def _inference_as_json(report: Inference) -> dict[str, Any]:
+    """For the features that any split chose, shaped like "coef". What is not finite is null."""
+    columns = np.flatnonzero(np.atleast_2d(report.frequencies).any(axis=0))
+    found = {"alpha": report.alpha, "n_splits": report.n_splits}
+    found |= {"features": report.names[columns].tolist()}
+    for name in ("estimates", "lower", "upper", "p_values", "frequencies"):
+        table = np.atleast_2d(getattr(report, name)).T[columns]
+        table = table[:, 0] if table.shape[1] == 1 else table
+        found[name] = np.ma.masked_invalid(table).tolist()
     return found

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,8 @@ from sklearn.exceptions import ConvergenceWarning
 
 from psfit.comm.grid import connect_any
 from psfit.estimators.base import SparseLinearModel
+from psfit.estimators.incomplete import folds_of_kept
+from psfit.estimators.inference import Inference, Splitting, inference_of
 from psfit.estimators.paths import path_of
 from psfit.estimators.persistence import plain_kind
 from psfit.estimators.preparing import training
@@ -174,19 +177,66 @@ def selection_frequencies(
     return stability
 
 
+def infer(
+    estimator: Any,
+    X: Any,
+    y: Any,
+    *,
+    alpha: float = 0.05,
+    n_splits: int = 50,
+    fraction: float = 0.5,
+    **fit_arguments: Any,
+) -> Inference:
+    """P-values and intervals that are valid after selection. Collective if there is a `comm`.
+
+    The rows are split many times. The estimator chooses features on one part, an unpenalised fit
+    tests them on the other, and the splits are combined as by Meinshausen, Meier and Bühlmann
+    (2009). The rows must be independent, and k at least the number of features with an effect.
+
+    Parameters
+    ----------
+    estimator : SparseRegressor, SparseClassifier or SparseCox, or one of their CV classes
+        It gives the settings, and its `random_state` draws the splits. It is not changed. A CV
+        class chooses k and the ridge again in every split.
+    X, y, **fit_arguments
+        As for its `fit`.
+    alpha : float
+        The chance that any of the intervals misses.
+    n_splits : int
+    fraction : float
+        The chance that a row is in the part that chooses.
+    """
+    data, settings, resources = _inputs(estimator, X, y, fit_arguments, tuned=True)
+    with resources.comm.agreed():
+        splitting = Splitting(n_splits=n_splits, fraction=fraction, alpha=alpha)
+        if data.n_samples is not None:
+            raise ValueError("splits need rows, which a Gram matrix does not have")
+    choice = None if hasattr(estimator, "k") else estimator._choice()
+    choice = choice and replace(choice, cv=folds_of_kept(choice.cv, data.kept, resources.comm))
+    with training(data, settings, resources, n_fits=n_splits) as ready:
+        ready.warn(stacklevel=2)
+        report, notes = inference_of(ready, splitting, choice)
+    for message in notes:
+        warnings.warn(message, UserWarning, stacklevel=2)
+    return report
+
+
 def _inputs(
-    estimator: Any, X: Any, y: Any, fit_arguments: dict[str, Any]
+    estimator: Any, X: Any, y: Any, fit_arguments: dict[str, Any], *, tuned: bool = False
 ) -> tuple[Data, Settings, Resources]:
-    if not (isinstance(estimator, SparseLinearModel) and hasattr(estimator, "k")):
+    if not (isinstance(estimator, SparseLinearModel) and (tuned or hasattr(estimator, "k"))):
+        remedy = "" if tuned else ". For a fitted CV class, pass its best_estimator_"
         raise TypeError(
             f"estimator must be a SparseRegressor, SparseClassifier or SparseCox, not "
-            f"{type(estimator).__name__}. For a fitted CV class, pass its best_estimator_"
+            f"{type(estimator).__name__}{remedy}"
         )
     comm = connect_any(estimator.comm)
     with comm.agreed():
         method = "fit_gram" if fit_arguments.keys() & {"n_samples", "yy"} else "fit"
         if not hasattr(estimator, method):
             raise TypeError("n_samples and yy go with a Gram matrix, which needs a SparseRegressor")
+        if isinstance(getattr(estimator, "cv", None), Iterator):
+            raise ValueError("a generator of folds can be used only once: make cv a list")
         inspect.signature(getattr(estimator, method)).bind(X, y, **fit_arguments)
         twin = estimator.__sklearn_clone__()
     return twin._inputs(X, y, comm, fit_arguments)

@@ -1,5 +1,6 @@
 """One rank's rows, made ready for any number of fits. The estimators and the command share it."""
 
+import copy
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -133,6 +134,11 @@ class Training:
             with self.comm.agreed():  # a filter may make them errors on some ranks only
                 for message in self.notes:
                     warnings.warn(message, UserWarning, stacklevel=stacklevel + 1)
+
+    def like(self, **changes: Any) -> "Training":
+        """A training that shares all but these attributes."""
+        vars(twin := copy.copy(self)).update(changes)
+        return twin
 
     @property
     def has_own_supports(self) -> bool:
