@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, stats
 from sklearn.base import clone
 from sklearn.model_selection import KFold
+from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import psfit
 from benchmarks.inference import Case, rates
@@ -107,6 +108,31 @@ def test_one_split_of_cox_with_late_entry_and_an_offset():
     assert_one_split(infer(SparseCox(6), X, SURVIVAL, n_splits=1, **given), fit.params, errors)
 
 
+@pytest.mark.parametrize("name", ["ordinal", "negative_binomial", "tweedie"])
+def test_one_split_of_other_likelihoods(name):
+    """Their standard errors are near the larger of statsmodels' two."""
+    rng = np.random.default_rng(2)
+    if name == "ordinal":
+        y = np.digitize(ETA + rng.logistic(size=N), [-1, 0, 1.5])
+        model, ours, own = OrderedModel(y[HELD], X[HELD], distr="logit"), SparseClassifier, slice(6)
+        fit = model.fit(method="newton", disp=0)
+    else:
+        y, ours, own = (
+            rng.poisson(np.exp(ETA / 2) * rng.gamma(2, 1, N)),
+            SparseRegressor,
+            slice(1, 7),
+        )
+        model = sm.GLM(y[HELD], A, sm.families.Tweedie(var_power=1.5))
+        model = model if name == "tweedie" else sm.NegativeBinomial(y[HELD], A)
+        fit = model.fit(method="newton", disp=0)
+    robust = model.fit(fit.params, method="newton", disp=0, cov_type="HC0")
+    reach = stats.t.isf(0.025 / 6, DF) * np.maximum(fit.bse, robust.bse)[own]
+    report = infer(ours(6, loss=name), X, y, n_splits=1)
+    assert_allclose(report.estimates.ravel(), fit.params[own], rtol=1e-3)
+    ratios = (report.upper - report.estimates).ravel() / reach
+    assert 0.9 < ratios.min() <= ratios.max() < 1.15
+
+
 def test_splits_are_combined_by_the_adaptive_quantile():
     rng = np.random.default_rng(1)
     errors = np.where(rng.random((40, 5)) < [1, 0.7, 0.3, 0.2, 0], 0.5, np.inf)
@@ -165,6 +191,8 @@ MODELS = {
     "classes": (SparseClassifier(3, class_weight="balanced"), FRAME, CLASSES),
     "labels": (SparseClassifier(3), X, np.column_stack([LABELS, Y > 0])),
     "apart": (SparseRegressor(2, shared_support=False), X, np.column_stack([Y, X[:, 5] + WEIGHTS])),
+    "ordinal": (SparseClassifier(3, loss="ordinal"), X, np.digitize(Y, [-1, 0, 1])),
+    "dispersed": (SparseRegressor(3, loss="negative_binomial"), X, COUNTS),
     "huber": (SparseRegressor(3, loss="huber", feature_groups=[0, 1, 2, 2, 3, 3]), X, Y),
     "gamma": (SparseRegressor(3, loss="gamma", include=[4]), X, 1 / SURVIVAL[:, 0] ** 0.3),
     "cox": (psfit.SparseCoxCV(ks=3, l2s=0, cv=2, ties="efron"), X, SURVIVAL),
@@ -190,7 +218,7 @@ def test_each_kind_of_model_on_any_ranks(name):
     assert_same(run_agents(3, agent)[2], report)
 
 
-@pytest.mark.parametrize("name", ["text", "classes", "cox", "grid"])
+@pytest.mark.parametrize("name", ["text", "classes", "ordinal", "cox", "grid"])
 def test_rows_that_stay_on_their_ranks(name, tmp_path):
     model, data, y = MODELS["cv" if name == "grid" else name]
 
@@ -247,6 +275,7 @@ def test_splits_that_contradict_each_other_widen_the_interval():
     [
         (SparseClassifier(2, loss="hinge"), LABELS, {}, "classes' probabilities"),
         (SparseClassifier(2, loss="squared_hinge"), LABELS, {}, "classes' probabilities"),
+        (SparseRegressor(2, loss="quantile"), Y, {}, "curvature of a smooth loss"),
         (SparseClassifier(2), np.arange(N) == 0, {}, "no split has rows of every class"),
         (psfit.SparseRegressorCV(), Y, {"groups": TEXT[:150]}, "independent rows"),
         (SparseRegressor(2), Y, {"alpha": 1}, "alpha must be below 1"),

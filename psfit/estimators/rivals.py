@@ -41,7 +41,7 @@ class Rivals(NamedTuple):
 def rivals_of(sums: RowSums, fit: Fit, outsiders: Indices) -> Rivals:
     """Among the `outsiders`, for the columns of a fit."""
     problem, point, ask = sums.problem, fit.point, sums.coordinator.sum
-    q, lead = problem.n_outputs, min(len(problem.null_theta), 1)
+    q, lead = problem.n_outputs, problem.lead
     outsiders = np.intersect1d(outsiders, problem.by_feature.columns)
     if not (len(point.columns) and len(outsiders)):
         return Rivals(outsiders[:0], False)
@@ -59,8 +59,11 @@ def rivals_of(sums: RowSums, fit: Fit, outsiders: Indices) -> Rivals:
     places, strongest = keys.astype(np.intp), 0.0
     for block in np.array_split(outsiders, math.ceil(len(outsiders) * size / _BLOCK_ENTRIES)):
         columns = (q * block[:, None] + np.arange(q)).ravel()
-        own = ask("expansion", point, columns, np.arange(len(block) + 1))[:, lead:]
-        cross = np.vstack([own[q : q + lead], ask("hessian_rows", point, point.columns, columns)])
+        own = ask("expansion", point, columns, np.arange(len(block) + 1))[:, -len(block) :]
+        head = own[q : q + lead]
+        if problem.n_parameters:
+            head = ask("lead_rows", point, columns)[1:, lead:]
+        cross = np.vstack([head, ask("hessian_rows", point, point.columns, columns)])
         along = solve(cross)
         rest = np.maximum(own[q + 1] - (cross * along).sum(axis=0), 1e-9 * own[q + 1] + 1e-100)
         # With one outsider added: its coefficients, and the squared z of it and of each member.

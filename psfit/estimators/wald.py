@@ -145,8 +145,8 @@ def _noise(local: LocalSums, point: Point) -> Floats:
     """By output: sums of the squared slopes, of their mean under a likelihood, and of curvature."""
     objective, slopes, curvature = _terms(local, point)
     xp = objective.device.xp
-    bends = xp.stack([own.weights for own in curvature.by_output()])
-    squares = (slopes * slopes).reshape(bends.shape)
+    bends = xp.stack([own.shared().weights for own in curvature.by_output()])
+    squares = (objective.by_row(slopes) ** 2).reshape(bends.shape)
     return xp.concatenate([squares.sum(axis=1), bends @ objective.weights, bends.sum(axis=1)])
 
 
@@ -155,6 +155,11 @@ def _score_products(local: LocalSums, point: Point) -> Floats:
     objective, slopes, curvature = _terms(local, point)
     if not objective.loss.separable:
         return _score_residuals(objective, curvature)
+    if objective.n_parameters:
+        # What acts on the parameters alone has no slope by row, so its expectation stands in.
+        weights, rows = objective.weights, RowCurvature(objective.by_row(slopes) ** 2)
+        rest = curvature.rest * (weights @ weights) / (weights.sum() + 1e-300)
+        return objective.hessian(replace(curvature, rows=rows, rest=rest))
     if slopes.ndim == 1:
         return objective.hessian(RowCurvature(slopes * slopes))
     # With a root, an OutputCurvature has the products of two outputs' slopes, but negated.
