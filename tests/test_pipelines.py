@@ -38,6 +38,18 @@ def test_a_refit_of_the_chosen_columns_is_the_model(form):
     assert pipeline[:1].get_feature_names_out().tolist() == names
 
 
+@pytest.mark.parametrize("form", [pd.DataFrame, np.asarray, sparse.csr_array])
+def test_pairs_follow_the_chosen_columns(form):
+    X, y = table()
+    y = y + 40 * X["a"] * X["b"]
+    model = SparseRegressor(3, interactions=True)
+    pipeline = make_pipeline(model, LinearRegression(tol=1e-12)).fit(form(X), y)
+    np.testing.assert_allclose(pipeline.predict(form(X)), model.predict(form(X)), atol=1e-5)
+    assert model.get_feature_names_out(X.columns).tolist() == ["a", "b", "a:b"]
+    with pytest.raises(ValueError, match="does not take interactions"):
+        psfit.infer(model, form(X), y)
+
+
 def test_a_text_column_passes_as_it_is(tmp_path):
     X, y = with_shops()
     psfit.save(model := SparseRegressor(3).fit(X, y), tmp_path / "model.json")

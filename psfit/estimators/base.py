@@ -6,6 +6,8 @@ from dataclasses import fields, replace
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
+from scipy import sparse
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin, clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
@@ -24,7 +26,7 @@ from psfit.io.frames import in_ticks
 from psfit.io.model_file import Model
 from psfit.io.model_summary import model_summary, shortened
 from psfit.io.progress import progress_for
-from psfit.kernels.arrays import Floats
+from psfit.kernels.arrays import Floats, is_sparse
 from psfit.problems.checks import require_flag
 from psfit.solvers.meter import Meter
 from psfit.solvers.summary import Summary
@@ -75,14 +77,24 @@ class SparseLinearModel(TransformerMixin, BaseEstimator):
         return np.flatnonzero(self.support_) if indices else self.support_.copy()
 
     def transform(self, X: Any) -> Any:
-        """The chosen columns of X, as they are. Named columns come as a pandas frame."""
+        """The chosen columns of X, as they are, and then any pairs. Named ones come as a frame."""
         check_is_fitted(self)
-        return chosen_columns(self, self._model, X)
+        chosen = chosen_columns(self, self._model, X)
+        if not self._model.encoding.pairs:
+            return chosen
+        pairs = self.pair_values(X)
+        if isinstance(chosen, pd.DataFrame):
+            return pd.concat([chosen, pd.DataFrame(pairs, chosen.index, self.pair_names_)], axis=1)
+        return sparse.hstack([chosen, pairs], "csr") if is_sparse(chosen) else np.c_[chosen, pairs]
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of the columns that `transform` gives."""
         every = OneToOneFeatureMixin.get_feature_names_out(self, input_features)
-        return every[self.support_]
+        encoding = self._model.encoding
+        if encoding.pairs and encoding.names is None:
+            encoding = replace(encoding, names=every.tolist())
+        pairs = map(encoding.name_of, range(encoding.n_unpaired, encoding.n_reported))
+        return np.array([*every[self.support_], *pairs], dtype=object)
 
     @property
     def coef_names_(self) -> np.ndarray:

@@ -46,7 +46,7 @@ def require_testable(ready: Training) -> None:
     with ready.comm.agreed():
         if ready.fold_groups is not None:
             raise ValueError("inference needs independent rows, so it takes no groups of them")
-        if getattr(ready.spec, "interactions", False):
+        if ready.spec.interactions:
             raise ValueError(
                 "inference does not take interactions, since a column's coefficient changes its "
                 "meaning with the pairs beside it. Add the products of interest to X as columns"
