@@ -8,6 +8,7 @@ from benchmarks.machine import CORES
 
 ONE, ALL, BOTH = (1,), (CORES,), tuple(sorted({1, CORES}))
 PEERS = ("abess", "fastsparsegams", "skglm", "skscope", "scikit-learn")
+LANGUAGE = ("torch", "transformers")
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,12 @@ SECTIONS = {
     "gates": Section("slow_links:gates"),
     "gates-text": Section("slow_links:basehock", needs_data=True),
     "pruning": Section("slow_links:pruning", ("torch", "torch-pruning")),
+    "one-shot-gpt2": Section("one_shot:distilgpt2", LANGUAGE, needs_data=True),
+    "one-shot-llama": Section("one_shot:smollm2", LANGUAGE, needs_data=True),
+    "one-shot-layers": Section("one_shot_layers:against_greedy", LANGUAGE, needs_data=True),
+    "one-shot-bilinear": Section("one_shot_layers:against_bilinear", LANGUAGE, needs_data=True),
+    "many-outputs": Section("many_outputs:against_search"),
+    "one-shot-ranks": Section("one_shot:two_ranks", LANGUAGE, needs_data=True),
 }
 #: Measured on another machine by ``python -m benchmarks.gpu``, and put in from its saved output.
 GPU = "gpu"

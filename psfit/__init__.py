@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from psfit.estimators.persistence import load, save
     from psfit.estimators.regressor import SparseRegressor
     from psfit.estimators.solving import solve
+    from psfit.estimators.sparsifying import sparsify
     from psfit.estimators.studies import best_subsets, fit_path, infer, selection_frequencies
     from psfit.estimators.tuned import SparseClassifierCV, SparseCoxCV, SparseRegressorCV
     from psfit.io.read import read
@@ -53,6 +54,7 @@ __all__ = [
     "selection_frequencies",
     "solve",
     "solvers",
+    "sparsify",
 ]
 
 # Resolved on first use: scikit-learn alone takes a second to import.
@@ -80,6 +82,7 @@ _HOMES = {
     "save": "psfit.estimators.persistence",
     "selection_frequencies": "psfit.estimators.studies",
     "solve": "psfit.estimators.solving",
+    "sparsify": "psfit.estimators.sparsifying",
 }
 
 

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import tomllib
 
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 import pytest
 from sklearn.datasets import load_diabetes
 
+from tests.language import LICENCE, tiny_folder
 from tests.launching import ROOT, psfit, run
 from tests.test_genotypes import IDS, write
 
@@ -62,6 +64,9 @@ def files(tmp_path, monkeypatch, request):
         trial = X.rename(columns={"age": "entry", "sex": "treated"})
         trial = trial.assign(exit=X.age + 2000 / y, died=X.index % 4 > 0, site=X.index % 3)
         trial.to_csv("trial.csv", index=False)
+    if request.node.callspec.id == "one-shot":
+        tiny_folder("my-model")
+        shutil.copy(LICENCE, "text.txt")
     np.save("X.npy", X)
     np.save("y.npy", y)
     for folder, table in {

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
+from sklearn.linear_model import Ridge
 
 import psfit
 from psfit import SparseRegressor, SparseRegressorCV
@@ -93,3 +94,49 @@ def test_ranks_agree_with_one_process():
     for models in psfit.run_agents(3, agent):
         for model in models:
             assert_same_model(model, apart().fit(X, Y))
+
+
+def large(n=400, p=200, q=4):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, p)) + rng.normal(size=(n, p)).cumsum(axis=1) / 4
+    return X, X @ rng.normal(size=(p, q)) + rng.normal(size=(n, q))
+
+
+@pytest.mark.parametrize("settings", [{}, {"effort": "low"}, {"l2": 0.1, "standardize": False}])
+def test_large_fits_are_chosen_by_the_admm_and_refitted_exactly(settings):
+    X, Y = large()
+    X[:, 7], Y[:, 1], Y[:, 2] = 1, 5, Y[:, 2] * 1e-60
+    model = apart(128, **settings).fit(X, Y)
+    assert "admm (many outputs)" in model.result_.method
+    assert np.count_nonzero(model.coef_, axis=1).tolist() == [128, 0, 128, 128]
+    for output in (0, 2, 3):
+        kept, y = model.coef_[output] != 0, Y[:, output]
+        exact = Ridge(400 * settings.get("l2", 0)).fit(X[:, kept], y)
+        assert_allclose(model.coef_[output, kept], exact.coef_, rtol=1e-6)
+    each = sum(SparseRegressor(128, **settings).fit(X, y).result_.objective for y in Y.T)
+    assert model.result_.objective < 1.005 * each
+
+
+def test_large_fits_in_batches_on_ranks_from_sums_and_under_a_limit(tmp_path):
+    X, Y = large(q=2)
+    plain = apart(128, effort="low").fit(X, Y)
+    many = apart(128, effort="low").fit(X, np.repeat(Y, [129, 1], axis=1))
+    assert_allclose(many.coef_[-2:], plain.coef_, atol=1e-8)
+    assert_same_model(from_sums(apart(128, effort="low"), X, Y), plain)
+    for _ in range(2):
+        assert_same_model(apart(128, effort="low", checkpoint=tmp_path / "c").fit(X, Y), plain)
+
+    def agent(comm):
+        return apart(128, effort="low", comm=comm).fit(X[comm.rank :: 2], Y[comm.rank :: 2])
+
+    for model in psfit.run_agents(2, agent):
+        assert_same_model(model, plain)
+    assert apart(128, time_limit=1e-6).fit(X, Y).result_.status == "time_limit"
+
+
+@pytest.mark.parametrize(
+    ("n", "settings"), [(150, {}), (400, {"include": [3]}), (400, {"bounds": (-1, 1)})]
+)
+def test_other_large_fits_keep_the_search(n, settings):
+    model = apart(128, effort="low", l2=0.1, **settings).fit(*large(n, q=2))
+    assert "many outputs" not in model.result_.method

@@ -39,13 +39,14 @@ def plain_arguments(model):
 
 def torch_version(path):
     states = pytest.importorskip("torch").load(path, weights_only=True)
-    (version,) = {states[kind]["version"] for kind in ("pruner", "gates")}
+    parts = [states] if "format" in states else [states["pruner"], states["gates"]]
+    (version,) = {part["version"] for part in parts}
     return version
 
 
-@pytest.mark.parametrize("kind", ["model", "checkpoint", "torch"])
+@pytest.mark.parametrize("kind", ["model", "checkpoint", "torch", "pruned-block"])
 def test_every_version_of_a_format_has_a_file_that_a_test_opens(kind):
-    if kind == "torch":
+    if kind in ("torch", "pruned-block"):
         pytest.importorskip("torch_pruning")
         from psfit.torch import saving
 
@@ -58,7 +59,8 @@ def test_every_version_of_a_format_has_a_file_that_a_test_opens(kind):
     assert set(map(version_of, files)) == set(range(1, latest + 1)), (
         f"keep the files in tests/stored, and add {kind}-v{latest} as this version writes it"
     )
-    tests = "".join((STORED.parent / f"test_{name}.py").read_text() for name in ("stored", "torch"))
+    modules = "stored", "torch", "one_shot"
+    tests = "".join((STORED.parent / f"test_{name}.py").read_text() for name in modules)
     for file in files:
         assert re.match(rf"{kind}-v{version_of(file)}\b", file.name)
         assert f'"{file.name}"' in tests, f"add a test that opens {file.name} and uses it"

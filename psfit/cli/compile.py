@@ -13,6 +13,7 @@ from psfit.estimators.classifier import SparseClassifier
 from psfit.estimators.cox import SparseCox
 from psfit.estimators.regressor import SparseRegressor
 from psfit.estimators.solving import solve
+from psfit.estimators.sparsifying import sparsify
 from psfit.estimators.studies import fit_path
 from psfit.kernels.arrays import STORED_TYPES
 from psfit.problems.losses import LOSSES, NegativeBinomial
@@ -34,6 +35,8 @@ def run(args: Namespace) -> int:
         _fits(X, y)
     for order, dtype in product("CF", STORED_TYPES):
         _passes(np.array(X, dtype, order=order))
+    for pattern in ("unstructured", "per_output", "2:4"):
+        sparsify(X.T, X.T @ X, 0.5, pattern=pattern, effort="low")
     kernels.sums_by_code(np.zeros(4, np.int32), np.ones((1, 4)), 1)
     kernels.genotype_sums(np.zeros(1, np.uint8), np.zeros(1, np.intp), np.ones((1, 4)))
     print(f"compiled in {time.perf_counter() - began:.0f} s, into {folder}")

@@ -28,6 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
     _shared_options(path, "the largest size (default: up to 50)")
     _predict_options(command("predict", "predict each row of a table with a saved model"))
     _show_options(command("show", "print a saved model, or write its coefficients as CSV"))
+    _prune_options(command("prune", "make a pretrained language model sparse, in one shot"))
     command("doctor", "show MPI, ranks, devices, BLAS and threads, and what to fix")
     command("compile", "compile every kernel now, so that no fit or cluster job has to")
     return parser
@@ -339,3 +340,38 @@ def _predict_options(parser: argparse.ArgumentParser) -> None:
     curves.add_argument(
         "--entry", metavar="COLUMN", help="a time until which each row is known to have lasted"
     )
+
+
+def _prune_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a causal language model: a Hugging Face name, or a folder")
+    add("--text", required=True, metavar="FILE", help="to calibrate on; UTF-8, plain or .gz")
+    add("--out", required=True, metavar="FOLDER", help="a new one, for the model and tokenizer")
+    add("--sparsity", type=float, metavar="SHARE", help="of each layer's weights that become zero")
+    add(
+        "--pattern",
+        default="unstructured",
+        help="unstructured, per_output, inputs, or one such as 2:4 (default: unstructured)",
+    )
+    add(
+        "--exclude",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="MODULE",
+        help="names or wildcards of modules that stay dense, as the output layer always does",
+    )
+    add("--windows", type=int, default=128, metavar="N", help="to calibrate on (default: 128)")
+    add("--length", type=int, metavar="TOKENS", help="of a window (default: up to 256)")
+    add("--test-text", metavar="FILE", help="for the perplexity (default: what follows in --text)")
+    add("--test-windows", type=int, default=16, metavar="N", help="default: 16")
+    add("--damping", type=float, default=0.01, metavar="SHARE", help="default: 0.01")
+    add("--effort", choices=["low", "normal", "high"], default="normal", help="default: normal")
+    add(
+        "--device",
+        choices=["auto", "cpu", "cuda"],
+        default="auto",
+        help="auto takes a GPU for each rank if PyTorch sees one (default: auto)",
+    )
+    add("--checkpoint", metavar="FOLDER", help="save each block there, and go on from those in it")
+    add("--json", action="store_true", help="print JSON, with each layer's error")

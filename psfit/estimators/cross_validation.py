@@ -12,7 +12,7 @@ from psfit.estimators.paths import fit_paths, problem_for
 from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.problem import Problem
-from psfit.solvers.each_output import drafts_of
+from psfit.solvers.each_output import drafts_by_output
 from psfit.solvers.models import Models
 from psfit.solvers.plan import PathPlan
 
@@ -69,7 +69,7 @@ def _fold(
         return np.zeros(0), np.zeros(0, np.intp)
     problem = problem_for(ready, plan, train)
     plan, solver = replace(plan, n_forced=ready.n_forced), ready.solver
-    drafts = drafts_of(solver, problem, ready.comm, ready.driver, plan)
+    drafts = drafts_by_output(solver, problem, ready.comm, ready.driver, plan)
     used = np.unique(np.concatenate([models.columns for models in drafts]))
     with ready.driver.phase("validation"):
         if scoring is not None:

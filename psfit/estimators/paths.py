@@ -12,7 +12,7 @@ from psfit.estimators.training import Training
 from psfit.kernels.arrays import Floats, Indices
 from psfit.problems.factor import LARGEST_FACTOR, Cholesky
 from psfit.problems.problem import Problem
-from psfit.solvers.each_output import paths_of
+from psfit.solvers.each_output import paths_by_output
 from psfit.solvers.plan import PathPlan
 from psfit.solvers.result import Compact
 from psfit.solvers.search.constants import RIDGES_IN_A_RUN, SMALL_PROBLEM
@@ -27,11 +27,11 @@ def fit_paths(ready: Training, plan: PathPlan, problem: Problem) -> list[list[Co
 
     def of_run(own: Training, index: int) -> list[list[Compact]]:
         part = problem if own is ready else problem_for(own, plan)
-        return paths_of(solver, part, own.comm, driver, replace(plan, l2s=runs[index]))
+        return paths_by_output(solver, part, own.comm, driver, replace(plan, l2s=runs[index]))
 
     def paths() -> list[list[Compact]]:
         if len(runs) == 1 or problem.n_samples * len(problem.factor) > SMALL_PROBLEM:
-            return paths_of(solver, problem, comm, driver, plan)
+            return paths_by_output(solver, problem, comm, driver, plan)
         # Then no run starts from another's fits, on any number of ranks.
         return [path for run, _ in dealt(ready, of_run, [()] * len(runs)) for path in run]
 

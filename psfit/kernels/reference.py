@@ -11,18 +11,30 @@ from numpy.typing import NDArray
 
 from psfit.kernels.arrays import Floats, Indices, top_k
 from psfit.kernels.reference_bounds import leaps, relax
+from psfit.kernels.reference_thresholds import (
+    above_threshold,
+    advance,
+    digit_counts,
+    largest_in_runs,
+    reflect,
+)
 
 __all__ = [
+    "above_threshold",
+    "advance",
     "bilinear_step",
     "dense_moments",
     "dense_products",
     "dense_times",
+    "digit_counts",
     "gather",
     "genotype_sums",
     "l0_proximal",
+    "largest_in_runs",
     "leaps",
     "logistic_rows",
     "picked_times",
+    "reflect",
     "relax",
     "running_totals",
     "sparse_gram",

@@ -1,6 +1,7 @@
 """Solving with symmetric positive semi-definite matrices."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from scipy.linalg import blas, lapack
@@ -12,6 +13,7 @@ Solve = Callable[[Floats], Floats]
 
 # Above this many columns nothing square is formed, and systems go to conjugate gradients.
 LARGEST_FACTOR = 4096
+_STRIP = 64
 
 
 class Cholesky:
@@ -68,13 +70,41 @@ def damped_cholesky(hessian: Floats, gradient: Floats, point: Floats) -> Cholesk
 
 def shifted_solver(matrix: Floats, shift: Floats | float) -> Solve:
     """A solver for ``matrix + diag(shift)``, on the matrix's device, for a positive `shift`."""
-    device, shifted = device_of(matrix), matrix.copy()
-    shifted.reshape(-1)[:: len(shifted) + 1] += shift
-    if not device.is_gpu:
-        return Cholesky(shifted)
+    if not device_of(matrix).is_gpu:
+        return Cholesky(_shifted(matrix, shift))
     # Triangular solves are serial, while a product with the inverse keeps a GPU busy.
-    inverse = device.xp.linalg.inv(shifted)
+    inverse = shifted_inverse(matrix, shift)
     return lambda right: inverse @ right
+
+
+def shifted_inverse(matrix: Any, shift: Any) -> Any:
+    """The inverse of a definite ``matrix + diag(shift)``, in its precision and on its device."""
+    device, shifted = device_of(matrix), _shifted(matrix, shift)
+    if device.is_gpu:
+        return device.xp.linalg.inv(shifted)
+    potrf, potri = lapack.get_lapack_funcs(("potrf", "potri"), (shifted,))
+    upper = potri(potrf(shifted.T, lower=True, overwrite_a=True)[0], True, overwrite_c=True)[0].T
+    # In strips, which the cache holds.
+    for first in range(0, len(upper), _STRIP):
+        last = first + _STRIP
+        upper[last:, first:last] = upper[first:last, last:].T
+        upper[first:last, first:last] += np.triu(upper[first:last, first:last], 1).T
+    return upper
+
+
+def is_definite(matrix: Any, shift: float) -> bool:
+    """Whether ``matrix + shift I`` is positive definite. This waits for its device."""
+    xp = device_of(matrix).xp
+    try:
+        return bool(xp.isfinite(xp.linalg.cholesky(_shifted(matrix, shift))).all())
+    except np.linalg.LinAlgError:  # where CuPy gives NaN
+        return False
+
+
+def _shifted(matrix: Any, shift: Any) -> Any:
+    shifted = matrix.copy()
+    shifted.reshape(-1)[:: len(shifted) + 1] += shift
+    return shifted
 
 
 def conjugate_gradients(times: Solve, size: int, max_steps: int = 200) -> Solve:

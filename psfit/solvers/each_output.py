@@ -1,9 +1,8 @@
 """Several outputs that each choose their own features, by any solver."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -13,10 +12,12 @@ from psfit.kernels.arrays import Floats
 from psfit.problems.null_model import terms_without_features
 from psfit.problems.objective import LocalObjective
 from psfit.problems.problem import Problem
-from psfit.solvers import paths
+from psfit.solvers.bicadmm.on_data import nothing_to_choose
 from psfit.solvers.driver import Driver, Solver
 from psfit.solvers.known_gram import shared_gram
+from psfit.solvers.large_outputs import FromSupports, Supports, is_large
 from psfit.solvers.models import Models
+from psfit.solvers.paths import drafts_of, paths_of
 from psfit.solvers.plan import PathPlan
 from psfit.solvers.result import Compact, Result, Status
 
@@ -34,49 +35,73 @@ class EachOutput:
 
     def solve(self, problem: Problem, comm: Communicator, driver: Driver) -> Result:
         """The same result on every rank. Collective."""
-        total = problem.null_objective
+        total, supports = problem.null_objective, None
+        gram = shared_gram(problem, comm, driver, problem.n_outputs)
+        if gram is not None and is_large(self.solver, problem, driver):
+            supports = Supports(problem, gram)
 
-        def one(own: Problem) -> Compact:
+        def one(own: Problem, output: int) -> Compact:
             nonlocal total
-            n_steps = len(driver.history)
-            result = driver.solved("fit", self.solver, lambda: own, comm)
+            n_steps, solver = len(driver.history), self.solver
+            if supports and not nothing_to_choose(own):
+                solver = FromSupports(supports, output)
+            result = driver.solved("fit", solver, lambda: own, comm)
             del driver.history[n_steps:]  # one output's objective is not the fit's
             total += result.objective - own.null_objective
             with driver.phase("outputs"):
                 driver.record(total)
             return Compact.of(result)
 
-        joined = _joined(_for_each(one, problem, comm, driver, 1))
+        joined = _joined(_for_each(one, problem, comm, driver, gram))
         return replace(joined.whole(), history=driver.history)
 
 
-def paths_of(
+def paths_by_output(
     solver: Solver, problem: Problem, comm: Communicator, driver: Driver, plan: PathPlan
 ) -> list[list[Compact]]:
-    """`paths.paths_of`, in which an `EachOutput`'s sizes share their work too."""
+    """`paths_of`, in which an `EachOutput`'s sizes share their work too."""
     if not isinstance(solver, EachOutput):
-        return paths.paths_of(solver, problem, comm, driver, plan)
-    task = partial(paths.paths_of, solver.solver, comm=comm, driver=driver, plan=plan)
-    by_ridge = zip(*_for_each(task, problem, comm, driver, len(plan.l2s)), strict=True)
+        return paths_of(solver, problem, comm, driver, plan)
+    by_ridge = _by_ridge(paths_of, solver, problem, comm, driver, plan)
     return [[_joined(list(size)) for size in zip(*ridge, strict=True)] for ridge in by_ridge]
 
 
-def drafts_of(
+def drafts_by_output(
     solver: Solver, problem: Problem, comm: Communicator, driver: Driver, plan: PathPlan
 ) -> list[Models]:
-    """`paths.drafts_of`, likewise."""
+    """`drafts_of`, likewise."""
     if not isinstance(solver, EachOutput):
-        return paths.drafts_of(solver, problem, comm, driver, plan)
-    task = partial(paths.drafts_of, solver.solver, comm=comm, driver=driver, plan=plan)
+        return drafts_of(solver, problem, comm, driver, plan)
     drafts = []
-    for ridge in zip(*_for_each(task, problem, comm, driver, len(plan.l2s)), strict=True):
+    for ridge in _by_ridge(drafts_of, solver, problem, comm, driver, plan):
         columns, coef = _side_by_side([(own.columns, own.coef) for own in ridge])
         drafts.append(Models(columns, coef, np.hstack([own.intercepts for own in ridge])))
     return drafts
 
 
+def _by_ridge(
+    task: Callable[..., list[T]],
+    solver: EachOutput,
+    problem: Problem,
+    comm: Communicator,
+    driver: Driver,
+    plan: PathPlan,
+) -> Iterator[tuple[T, ...]]:
+    """For each ridge of the plan, what the task gives for each output."""
+
+    def one(own: Problem, output: int) -> list[T]:
+        return task(solver.solver, own, comm, driver, plan)
+
+    gram = shared_gram(problem, comm, driver, problem.n_outputs * len(plan.l2s))
+    return zip(*_for_each(one, problem, comm, driver, gram), strict=True)
+
+
 def _for_each(
-    task: Callable[[Problem], T], problem: Problem, comm: Communicator, driver: Driver, n_fits: int
+    task: Callable[[Problem, int], T],
+    problem: Problem,
+    comm: Communicator,
+    driver: Driver,
+    gram: Floats | None,
 ) -> list[T]:
     """A task on each output's problem, with its own start and its own part of the checkpoint."""
     q, control, found = problem.n_outputs, driver.control, []
@@ -86,13 +111,12 @@ def _for_each(
         return problem.device.get(problem.device.xp.stack(list(values)))
 
     nulls = comm.broadcast(comm.sum_of(null_objectives, q))
-    gram = shared_gram(problem, comm, driver, q * n_fits)
     try:
         for output in driver.course.each("output", range(q)):
             start = None if control.start is None else control.start[:, [output]]
             driver.control, saved = replace(control, start=start), driver.checkpoint
             with saved.within(f"output {output}") if saved else nullcontext():
-                found.append(task(_alone(problem, output, float(nulls[output]), gram)))
+                found.append(task(_alone(problem, output, float(nulls[output]), gram), output))
     finally:
         driver.control = control
     return found

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from psfit.problems.patterns import n_in_m
+
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
@@ -20,16 +22,22 @@ class Budget:
         Its inputs, and with them the filters that produce those.
     shapes : int or float, optional
         The positions of a convolution's kernel.
+    pattern : str, optional
+        Such as "2:4": N single weights in each M consecutive input channels, for each filter and
+        position.
     """
 
     filters: int | float | None = None
     channels: int | float | None = None
     shapes: int | float | None = None
+    pattern: str | None = None
 
     def __post_init__(self) -> None:
-        for name, amount in vars(self).items():
-            if amount is not None:
+        for name in ("filters", "channels", "shapes"):
+            if (amount := getattr(self, name)) is not None:
                 require_amount(name, amount)
+        if self.pattern is not None:
+            n_in_m(self.pattern)
 
 
 def require_amount(name: str, amount: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from psfit import kernels
 from psfit.kernels.arrays import Indices, Mask
 from psfit.problems.sparsity import Sparsity
 
@@ -32,6 +33,9 @@ class Axis:
     members: list[Member]
     #: The layer from whose filters on the groups can be taken out of the model, if they can.
     root: str | None = None
+    #: Under an N:M pattern, N and M. Each weight of the one member is then a group of its own, in
+    #: the parameter's order, and the runs lie along the member's dimension.
+    runs: tuple[int, int] | None = None
 
 
 class Layout:
@@ -69,14 +73,25 @@ class Layout:
         """On each axis in turn, the k groups of largest Frobenius norm in what is left."""
         kept, left = np.zeros(self.n_groups, dtype=bool), vector.copy()
         for axis, flags in zip(self.axes, self.by_axis(kept), strict=True):
-            squares = np.zeros(axis.size + 1)
-            for member in axis.members:
-                if len(self.shapes[member.parameter]) > 1:  # weights, and not biases or scales
-                    entries = self._along(left, member)
-                    np.add.at(squares, member.groups, np.einsum("ijk,ijk->i", entries, entries))
-            flags[Sparsity.build(axis.k, ~flags).largest(np.sqrt(squares[:-1]))] = True
+            if axis.runs:
+                flags[:] = self._largest_in_runs(left, axis.members[0], *axis.runs)
+            else:
+                flags[Sparsity.build(axis.k, ~flags).largest(self._norms(left, axis))] = True
             self._clear(left, axis, flags)
         return kept
+
+    def _norms(self, vector: Any, axis: Axis) -> Any:
+        squares = np.zeros(axis.size + 1)
+        for member in axis.members:
+            if len(self.shapes[member.parameter]) > 1:  # weights, and not biases or scales
+                entries = self._along(vector, member)
+                np.add.at(squares, member.groups, np.einsum("ijk,ijk->i", entries, entries))
+        return np.sqrt(squares[:-1])
+
+    def _largest_in_runs(self, vector: Any, member: Member, n: int, m: int) -> Any:
+        sizes = np.abs(np.moveaxis(self._along(vector, member), 0, -1))
+        mask = kernels.largest_in_runs(np.ascontiguousarray(sizes, np.float32), n, m)
+        return np.moveaxis(mask, -1, member.dimension).ravel()
 
     def mask(self, kept: Mask) -> Mask:
         """The entries that are in no group that goes."""
@@ -87,7 +102,10 @@ class Layout:
 
     def _clear(self, vector: Any, axis: Axis, flags: Mask) -> None:
         for member in axis.members:
-            self._along(vector, member)[~np.append(flags, True)[member.groups]] = 0
+            if axis.runs:
+                vector[self.spans[member.parameter]][~flags] = 0
+            else:
+                self._along(vector, member)[~np.append(flags, True)[member.groups]] = 0
 
     def _along(self, vector: Any, member: Member) -> Any:
         """A view of the member's parameter, with its dimension first."""

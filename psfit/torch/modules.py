@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Mask
@@ -18,10 +19,15 @@ TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
-def weighted_layers(model: Any) -> dict[str, Any]:
-    """The convolutions and linear layers, by name."""
+def require_module(model: Any) -> None:
+    """It is a module of PyTorch."""
     if not isinstance(model, nn.Module):
         raise ValueError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+
+
+def weighted_layers(model: Any) -> dict[str, Any]:
+    """The convolutions and linear layers, by name."""
+    require_module(model)
     kinds = nn.Linear, *CONVOLUTIONS, *TRANSPOSED
     if layers := {name: layer for name, layer in model.named_modules() if isinstance(layer, kinds)}:
         return layers
@@ -77,6 +83,12 @@ def tensors_in(value: Any) -> list[Any]:
         items = value.values() if isinstance(value, Mapping) else value
         return [tensor for item in items for tensor in tensors_in(item)]
     return [value] if torch.is_tensor(value) else []
+
+
+def moved(inputs: Any, device: Any) -> Any:
+    """A model's inputs, as `called` takes them, on a device."""
+    plain = dict(inputs) if isinstance(inputs, Mapping) else inputs
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), plain)
 
 
 def agreed_flags(flags: Mask, comm: Communicator) -> Mask:

@@ -20,7 +20,7 @@ from psfit.torch.structure import layout_of
 
 
 class HierarchicalPruner:
-    """Trains one model on all ranks' data, to budgets on its filters, channels and shapes.
+    """Trains one model on all ranks' data, to budgets on its filters, channels, shapes or N:M.
 
     This is PruneX's hierarchical structured ADMM. It takes the place of DistributedDataParallel:
     each rank trains on its own, and calls `step` after every step of its optimiser. Making it and
@@ -46,7 +46,7 @@ class HierarchicalPruner:
     rounds : int
     frozen : bool
     kept : dict
-        For each limited set, such as "conv1.filters", a flag for each of its groups.
+        For each limited set, such as "conv1.filters" or "fc.2:4", a flag for each of its groups.
     traffic : Traffic
         Its `levels` count what this rank has sent "within nodes" and "between nodes".
     """

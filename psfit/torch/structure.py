@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from psfit.problems.patterns import Pattern
 from psfit.torch.budgets import Budget, by_layer, count_of
 from psfit.torch.bundles import Bundle, bundles_of, members_of, parameter_names
 from psfit.torch.layout import Axis, Layout
@@ -36,7 +37,35 @@ def layout_of(model: Any, example: Any, budgets: Any) -> Layout:
         if named and budget.shapes is not None and layers[name].weight.ndim == 2:
             raise ValueError(f"{name!r} is a linear layer, which has no shapes")
         axes += _own_axes(model, name, layers[name], budget).values()
+    for name, budget in wanted.items():  # last, so that they choose among what the others leave
+        if budget.pattern:
+            axes += _pattern_axes(model, name, Pattern.of(None, budget.pattern), axes, named=named)
     return Layout(shapes, axes)
+
+
+def _pattern_axes(
+    model: Any, name: str, pattern: Pattern, others: list[Axis], *, named: bool
+) -> list[Axis]:
+    """The axis of a layer's N:M pattern; none if it limits nothing, or need not apply."""
+    layer = model.get_submodule(name)
+    weight, width = layer.weight, layer.weight.shape[not isinstance(layer, TRANSPOSED)]
+    members = members_of(parameter_names(model), layer, False, np.arange(width))
+    if named:
+        pattern.require_width(repr(name), width)
+    if named and members is None:
+        raise ValueError(f"the weight of {name!r} is computed or shared, so it cannot be pruned")
+    if members is None or width % pattern.m or not pattern.sparsity:
+        return []
+    place = members[0].parameter, members[0].dimension
+    for axis in others:
+        if axis.root and any((own.parameter, own.dimension) == place for own in axis.members):
+            raise ValueError(
+                f"the budget on {axis.name} removes channels of {name!r}, which would break up "
+                f"its runs of {pattern.m}. Export the smaller model first, and prune that"
+            )
+    n, size = pattern.kept(pattern.m), weight.numel()
+    label = f"{name}.{pattern.name}"
+    return [Axis(label, size, size // pattern.m * n, members, runs=(n, pattern.m))]
 
 
 def _k(bundle: Bundle, wanted: Mapping[str, Budget]) -> int:

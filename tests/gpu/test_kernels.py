@@ -71,7 +71,8 @@ def test_every_kernel_is_listed_in_both_precisions_and_assumes_no_warp():
     for file, (names, types) in sources.FILES.items():
         text = sources.source(file)
         assert re.findall(r"__global__ void (\w+)", text) == list(names)
-        assert {arguments.split(",")[0] for arguments in types} >= {"float", "double"}
+        wanted = {"float"} if file == "thresholds" else {"float", "double"}  # it reads bits
+        assert {arguments.split(",")[0] for arguments in types} >= wanted
         assert not re.search(r"warpSize|__shfl|__ballot|__syncwarp|asm|#include", text)
 
 

@@ -46,3 +46,18 @@ def test_training_on_the_gpu_equals_the_cpu(real_gpu, method):
     for package in ("torch", "torch_pruning"):
         pytest.importorskip(package)
     assert_allclose(trained("cuda", method), trained("cpu", method), atol=1e-6)
+
+
+@pytest.mark.parametrize("pattern", ["unstructured", "2:4"])
+def test_one_shot_pruning_on_the_gpu_equals_the_cpu(real_gpu, pattern):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("torch_pruning")
+    from psfit.torch import prune
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 32))
+    there, batches = copy.deepcopy(model).cuda(), torch.randn(2, 256, 32).unbind()
+    expected = prune(model, batches, 0.5, pattern=pattern)
+    assert prune(there, batches, 0.5, pattern=pattern) == pytest.approx(expected, rel=0.02)
+    assert there[2].weight.is_cuda
+    assert (there[2].weight == 0).sum() == 1024

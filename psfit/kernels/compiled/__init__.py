@@ -13,18 +13,30 @@ from psfit.kernels.compiled.sparse import (
     sparse_times,
     sparse_transposed_times,
 )
+from psfit.kernels.compiled.thresholds import (
+    above_threshold,
+    advance,
+    digit_counts,
+    largest_in_runs,
+    reflect,
+)
 
 __all__ = [
+    "above_threshold",
+    "advance",
     "bilinear_step",
     "dense_moments",
     "dense_products",
     "dense_times",
+    "digit_counts",
     "gather",
     "genotype_sums",
     "l0_proximal",
+    "largest_in_runs",
     "leaps",
     "logistic_rows",
     "picked_times",
+    "reflect",
     "relax",
     "running_totals",
     "sparse_gram",

@@ -10,6 +10,7 @@ import numpy as np
 
 from psfit.kernels.arrays import FEW_PRODUCTS, TIE, lies_by_columns
 from psfit.kernels.cuda import sources
+from psfit.kernels.reference_thresholds import DIGIT_BITS, SHORT_RUN
 
 # These are fixed in the sources too.
 _THREADS, _TILE, _ROWS_PER_TEAM, _COLUMNS_PER_TEAM = 256, 32, 4, 2
@@ -34,6 +35,12 @@ def _blocks(count: int, size: int) -> int:
 def _threads(count: int) -> int:
     """The least power of two that covers `count`, up to a full block."""
     return min(_THREADS, 1 << max(count - 1, 0).bit_length())
+
+
+def _shares(size: int) -> tuple[int, int]:
+    """How many blocks take consecutive entries, and how many each takes."""
+    share = max(_blocks(size, _BLOCKS // 4), _THREADS * _LEAST_ROWS)
+    return _blocks(size, share), share
 
 
 def _strides(X: Any) -> tuple[int, int]:
@@ -122,6 +129,39 @@ class CudaKernels:
         arguments = w, s, float(v), float(ratio), starts, groups, z, t
         self._launch("bilinear_step", (1,), _threads(groups), arguments)
         return z, t
+
+    def largest_in_runs(self, scores: Any, n: int, m: int) -> Any:
+        mask, size = self._xp.empty(scores.shape, np.uint8), scores.size
+        if m <= SHORT_RUN:
+            self._for_each("short_runs", (scores, size, n, m, mask))
+        else:
+            self._launch("long_runs", (size // m,), _threads(m // 8), (scores, n, m, mask))
+        return mask
+
+    def digit_counts(self, scores: Any, prefix: Any, shift: int) -> Any:
+        blocks, share = _shares(scores.size)
+        partial = self._xp.empty((blocks, 1 << DIGIT_BITS))
+        arguments = scores, scores.size, share, prefix, shift, partial
+        self._launch("digit_counts", (blocks,), _THREADS, arguments)
+        return partial.sum(axis=0)
+
+    def above_threshold(self, scores: Any, threshold: Any, room: Any) -> Any:
+        xp, (blocks, share) = self._xp, _shares(scores.size)
+        ties, mask = xp.empty(blocks), xp.empty(scores.shape, np.uint8)
+        lead = scores, scores.size, share, threshold
+        self._launch("count_ties", (blocks,), _THREADS, (*lead, ties))
+        self._launch("above_threshold", (blocks,), _THREADS, (*lead, xp.cumsum(ties), room, mask))
+        return mask
+
+    def reflect(self, V: Any, mask: Any, centre: Any, out: Any) -> None:
+        self._for_each("reflect", (V, mask, centre, V.size, out))
+
+    def advance(self, V: Any, mask: Any, W0: Any, step: float, factors: Any, move: Any) -> None:
+        self._for_each("advance", (V, mask, W0, V.size, V.shape[1], float(step), factors, move))
+
+    def _for_each(self, name: str, arguments: tuple[Any, ...]) -> None:
+        """A thread for each entry of the first argument."""
+        self._launch(name, (_blocks(arguments[0].size, _THREADS),), _THREADS, arguments)
 
     def _sum_down_columns(self, name: str, outputs: int, X: Any, *inputs: Any) -> Any:
         (n, p), by_columns = X.shape, lies_by_columns(X)

@@ -9,6 +9,7 @@ from scipy import sparse
 from psfit.kernels import reference
 from psfit.kernels.arrays import FEW_PRODUCTS, STORED_TYPES
 from psfit.kernels.host import HOST, Device
+from psfit.kernels.reference_thresholds import DIGIT_BITS
 
 # Odd sizes that span several blocks of threads, so that edges and partial sums are tried too.
 _ROWS, _COLUMNS = 531, 37
@@ -51,6 +52,13 @@ def _trials() -> Iterator[tuple[str, Trial]]:
     starts = np.arange(0, _ROWS + 1, 3)
     yield _call("l0_proximal", rows[0] - 0.5, starts, 5)
     yield _call("bilinear_step", rows[0] - 0.5, rows[1] / 9, 0.1, 0.01, starts)
+    scores = X.round(1).astype(np.float32)  # with ties
+    edge = scores[:1, 0].view(np.int32).astype(np.int64)
+    yield _call("largest_in_runs", scores, 2, 3)
+    yield _call("largest_in_runs", scores[:3], 9, _COLUMNS)
+    yield _call("digit_counts", scores, edge >> DIGIT_BITS, 0)
+    yield _call("above_threshold", scores, edge, np.full(1, 150.0))
+    yield "advance", lambda device, kernels: _advanced(device, kernels, X[:20].round() - 4)
     yield "inverse", lambda device, _: device.xp.linalg.inv(device.put(X).T @ device.put(X)) * _ROWS
 
 
@@ -72,3 +80,12 @@ def _gathered(device: Device, kernels: Any, X: np.ndarray) -> Any:
     vectors = columns, columns / 7, columns / 3, np.linspace(1, 2, len(out))
     kernels.gather(device.upload(X), 1, *map(device.put, vectors), out)
     return out
+
+
+def _advanced(device: Device, kernels: Any, whole_numbers: np.ndarray) -> Any:
+    """On such numbers float32 is exact."""
+    V, W0, out = (device.put(np.float32(whole_numbers + shift)) for shift in (0, 1, 2))
+    mask = device.put(np.uint8(whole_numbers % 2))
+    kernels.reflect(V, mask, W0, out)
+    kernels.advance(V, mask, W0, 1.5, W0[:2], out)
+    return V, out

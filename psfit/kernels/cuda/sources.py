@@ -5,6 +5,7 @@ from pathlib import Path
 _REAL = ("float", "double")
 _SMALL = ("signed char", "unsigned char", "short", "unsigned short")
 _REAL_AND_INDEX = tuple(f"{real}, {index}" for real in _REAL for index in ("int", "long long"))
+_SELECTING = "short_runs", "long_runs", "digit_counts", "count_ties", "above_threshold"
 
 #: For each .cu file, its kernels and the template arguments that they take.
 FILES = {
@@ -12,6 +13,7 @@ FILES = {
     "sparse": (("sparse_moments", "sparse_spread"), _REAL_AND_INDEX),
     "losses": (("logistic_rows",), _REAL),
     "projection": (("l0_proximal", "bilinear_step"), _REAL),
+    "thresholds": ((*_SELECTING, "reflect", "advance"), ("float",)),
 }
 OPTIONS = ("-std=c++17",)
 

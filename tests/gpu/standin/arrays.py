@@ -10,7 +10,7 @@ from tests.gpu.standin.machine import MACHINE, Mirror, Operand
 
 _PLAIN = {"dtype", "itemsize", "nbytes", "ndim", "shape", "size", "strides"}
 # Only what never waits for the device is listed.
-_LIFTED = {"T", "astype", "copy", "max", "min", "ravel", "reshape", "sum", "transpose"}
+_LIFTED = {"T", "all", "astype", "copy", "max", "min", "ravel", "reshape", "sum", "transpose"}
 
 
 def inner(value):

@@ -11,6 +11,7 @@ from tests.gpu.standin.sparse import Sparse
 # NumPy functions whose counterparts in CuPy take device arrays only, and never wait.
 _ON_ARRAYS = {"abs", "ascontiguousarray", "clip", "concatenate", "cumsum", "diag", "log1p"}
 _ON_ARRAYS |= {"exp", "log", "maximum", "minimum", "outer", "where", "sqrt", "stack", "zeros_like"}
+_ON_ARRAYS |= {"isfinite", "matmul", "multiply", "square"}
 _CREATING = {"eye", "full", "ones", "zeros"}
 
 
@@ -125,6 +126,7 @@ class RawModule(Mirror):
 class Linalg(Mirror):
     _path = "cupy.linalg"
     inv = staticmethod(lifted(np.linalg.inv))
+    cholesky = staticmethod(lifted(np.linalg.cholesky))
 
 
 class Cupy(Mirror):
