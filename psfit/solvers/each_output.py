@@ -9,6 +9,7 @@ import numpy as np
 
 from psfit.comm.base import Communicator
 from psfit.kernels.arrays import Floats
+from psfit.problems.first_pass import CONSTANT
 from psfit.problems.null_model import terms_without_features
 from psfit.problems.objective import LocalObjective
 from psfit.problems.problem import Problem
@@ -22,9 +23,6 @@ from psfit.solvers.plan import PathPlan
 from psfit.solvers.result import Compact, Result, Status
 
 T = TypeVar("T")
-
-# A spread below this share of the mean is rounding error.
-_CONSTANT = 8 * np.finfo(np.float64).eps
 
 
 @dataclass(frozen=True)
@@ -131,7 +129,7 @@ def _local(problem: Problem, output: int) -> tuple[LocalObjective, Floats]:
 def _alone(problem: Problem, output: int, null_objective: float, gram: Floats | None) -> Problem:
     q, (local, null_theta) = problem.n_outputs, _local(problem, output)
     gradient = problem.null_gradient[output::q].copy()
-    if problem.quadratic and null_objective <= (_CONSTANT * problem.level[output]) ** 2:
+    if problem.quadratic and null_objective <= (CONSTANT * problem.level[output]) ** 2:
         null_objective, gradient = 0.0, np.zeros_like(gradient)
         local = replace(local, y=problem.device.xp.zeros_like(local.y))
     return replace(

@@ -13,12 +13,13 @@ import torch
 from psfit.comm.base import Communicator
 from psfit.comm.mpi import connect
 from psfit.estimators.sparsifying import Pruning
-from psfit.io.progress import ProgressDisplay
+from psfit.io.progress import Progress
 from psfit.kernels import threads
 from psfit.kernels.cuda.gpu import tried_out
 from psfit.kernels.device import device_of
 from psfit.problems.checks import require_flag
 from psfit.problems.patterns import Pattern
+from psfit.solvers.driver import Driver
 from psfit.torch.block_files import BlockFiles, checksum
 from psfit.torch.calibration import Calibration, LayerSums
 from psfit.torch.layers import as_array, assign_matrix, chosen_layers, weight_of
@@ -83,9 +84,8 @@ def prune(
     comm.require_same(identity | {"the use of a checkpoint": checkpoint is not None})
     identity["the checksum of the batches"] = sum(comm.collect(data))
     files = None if checkpoint is None else BlockFiles(checkpoint, identity, comm)
-    display = ProgressDisplay("finding the blocks")
-    with display if progress and comm.rank == 0 else nullcontext():
-        run = BlockByBlock(model, layers, comm, partial(by_admm, settings, comm), display, files)
+    run = BlockByBlock(model, layers, comm, partial(by_admm, settings, comm), files)
+    with Progress().shown(run.driver) if progress and comm.rank == 0 else nullcontext():
         with run.undone_on_error():
             run.prune(batches)
             with comm.agreed():  # a filter may make a warning an error
@@ -125,11 +125,10 @@ class BlockByBlock:
         layers: Mapping[str, Any],
         comm: Communicator,
         solve: Solve,
-        display: ProgressDisplay | None = None,
         files: BlockFiles | None = None,
     ) -> None:
         self.layers, self._model, self._comm, self._solve = layers, model, comm, solve
-        self._display, self._files = display or ProgressDisplay(""), files
+        self.driver, self._files = Driver(), files
         self.errors: dict[str, float] = {}
         #: The layers that had fewer rows than inputs.
         self.short: list[str] = []
@@ -150,11 +149,11 @@ class BlockByBlock:
         """Collective."""
         comm, count = self._comm, threads.default_count(self._comm.share_of_cores())
         with evaluating(self._model), torch.no_grad(), threads.limit(count, long_products=True):
-            last_readers = self._blocks(batches)
+            with self.driver.phase("finding the blocks"):
+                last_readers = self._blocks(batches)
             blocks = [self._model.get_submodule(name) for name in last_readers]
             replays = [Replay(self._model, batch) for batch in batches]
-            for place, block in enumerate(blocks):
-                self._display.activity = f"block {place + 1} of {len(blocks)}"
+            for place, block in enumerate(self.driver.course.each("block", blocks)):
                 self._prune_block(place, block, replays)
                 unread = [
                     blocks[i] for i, last in enumerate(last_readers.values()) if last == place
