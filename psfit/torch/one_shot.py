@@ -85,12 +85,12 @@ def prune(
     identity["the checksum of the batches"] = sum(comm.collect(data))
     files = None if checkpoint is None else BlockFiles(checkpoint, identity, comm)
     run = BlockByBlock(model, layers, comm, partial(by_admm, settings, comm), files)
-    with Progress().shown(run.driver) if progress and comm.rank == 0 else nullcontext():
-        with run.undone_on_error():
-            run.prune(batches)
-            with comm.agreed():  # a filter may make a warning an error
-                for message in _notes(run, unable):
-                    warnings.warn(message, UserWarning, stacklevel=2)
+    shown = Progress().shown(run.driver) if progress and comm.rank == 0 else nullcontext()
+    with shown, run.undone_on_error():
+        run.prune(batches)
+        with comm.agreed():  # a filter may make a warning an error
+            for message in _notes(run, unable):
+                warnings.warn(message, UserWarning, stacklevel=2)
     return run.errors
 
 
