@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.datasets import load_diabetes
+from sklearn.model_selection import train_test_split
 
 from tests.language import LICENCE, tiny_folder
 from tests.launching import ROOT, psfit, run
@@ -67,6 +68,10 @@ def files(tmp_path, monkeypatch, request):
     if request.node.callspec.id == "one-shot":
         tiny_folder("my-model")
         shutil.copy(LICENCE, "text.txt")
+    if "train.csv" in PAGES.get(request.node.callspec.id, ""):
+        train, test = train_test_split(X.assign(progress=y), random_state=0)
+        train.to_csv("train.csv", index=False)
+        test.to_csv("test.csv", index=False)
     np.save("X.npy", X)
     np.save("y.npy", y)
     for folder, table in {
