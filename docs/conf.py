@@ -1,4 +1,4 @@
-"""The site that `make docs` builds. The README is its front page, and its table the menu."""
+"""The site that `make docs` builds. The README is its front page, and its tables the menu."""
 
 import re
 from pathlib import Path
@@ -20,10 +20,12 @@ napoleon_custom_sections = [("Attributes", "params_style")]
 def front_page(app, name, source):
     if name == "index":
         readme = (Path(app.srcdir).parent / "README.md").read_text(encoding="utf-8")
-        menu = re.findall(r"^\| \[(.+?)\]\(docs/(.+?)\.md\)", readme, re.MULTILINE)
         text = re.sub(r"\]\((?!#|https?:)", "](../", readme).replace("](../docs/", "](")
-        entries = "\n".join(f"{title} <{page}>" for title, page in menu)
-        source[0] = f"{text}\n```{{toctree}}\n:hidden:\n{entries}\n```\n"
+        for caption, table in re.findall(r"^### (.+)\n\n((?:\|.*\n)+)", readme, re.MULTILINE):
+            menu = re.findall(r"^\| \[(.+?)\]\(docs/(.+?)\.md\)", table, re.MULTILINE)
+            entries = "\n".join(f"{title} <{page}>" for title, page in menu)
+            text += f"\n```{{toctree}}\n:hidden:\n:caption: {caption}\n\n{entries}\n```\n"
+        source[0] = text
 
 
 def is_scikit_learns(app, kind, name, member, skip, options):
