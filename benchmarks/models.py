@@ -57,12 +57,21 @@ def other_losses():
             row(name, k, ours, theirs, theirs.multiple(ours), above(value, best))
 
 
+REGRESSIONS = ["hitters", "diabetes64", "riboflavin", "ibk_temperature", "bikeshare", "mice"]
+REGRESSIONS += ["aic_housing", "aic_servo", "aic_auto-mpg", "aic_solarflareC", "aic_forestfires"]
+
+
 def _prediction_problems(repeats):
     """Each problem's name, and its splits as (X, y, held-out X, held-out y)."""
-    prostate = np.loadtxt(data_folder() / "prostate.csv", delimiter=",", skiprows=1)
-    real = {name: load(name) for name in sized(("hitters", "diabetes64", "riboflavin"), ())}
-    for name, (X, y) in {"prostate": (prostate[:, :-1], prostate[:, -1]), **real}.items():
-        splits = ShuffleSplit(repeats, test_size=0.25, random_state=0).split(X)
+    prostate, barro = (
+        np.loadtxt(data_folder() / f"{name}.csv", delimiter=",", skiprows=1)
+        for name in ("prostate", "barro")
+    )
+    real = {"prostate": (prostate[:, :-1], prostate[:, -1]), "barro": (barro[:, 1:], barro[:, 0])}
+    real |= {name.removeprefix("aic_"): load(name) for name in sized(REGRESSIONS, ())}
+    for name, (X, y) in real.items():
+        count = 1 if X.size > 1e7 else repeats  # the lasso takes minutes on those
+        splits = ShuffleSplit(count, test_size=0.25, random_state=0).split(X)
         yield name, [(X[train], y[train], X[test], y[test]) for train, test in splits]
     for snr in sized((0.25, 1, 4, 16), (16,)):
         drawn = (planted(2200, 500, 10, correlation=0.5, snr=snr, seed=s) for s in range(repeats))
@@ -89,9 +98,9 @@ def prediction():
             for index, make in enumerate(TUNED.values()):
                 model = make_pipeline(StandardScaler(), make())
                 with warnings.catch_warnings(action="ignore"):
-                    seconds[index] += timed(partial(model.fit, X, y), 1, False)[0]
+                    seconds[index] += timed(partial(model.fit, X, y), 1, False)[0] / len(splits)
                 error = np.mean((model.predict(new_X) - new_y) ** 2)
-                table[index] += error / repeats, np.count_nonzero(model[-1].coef_) / repeats
+                table[index] += np.array([error, np.count_nonzero(model[-1].coef_)]) / len(splits)
         is_real.append("SNR" not in name)
         errors.append(table[:, 0] / table[0, 0])
         sizes.append(table[:, 1] / table[0, 1])
@@ -101,4 +110,4 @@ def prediction():
         row(
             f"mean of {name}, features beside the lasso's", *(f"{e:.3f}, {s:.0%}" for e, s in means)
         )
-    row("mean seconds", *(f"{total / repeats / len(errors):.2f}" for total in seconds))
+    row("mean seconds", *(f"{total / len(errors):.2f}" for total in seconds))

@@ -153,9 +153,9 @@ def plot_validation(model: Any, *, ax: Axes | None = None) -> Axes:
         names.append("paired standard error")
     least = np.nanmin(found.scores)
     if found.errors is not None and scores[place] - least > 2 * TIE * abs(least):
-        limit = least + found.errors.flat[np.nanargmin(found.scores)]
+        limit = least + found.margin * found.errors.flat[np.nanargmin(found.scores)]
         marks.append(ax.axhline(sign * limit, color="0.3", linestyle="--", linewidth=0.9))
-        names.append("one-standard-error rule")
+        names.append("one-standard-error rule" if found.margin == 1 else "as good as the best")
     _legend(ax, marks, names)
     # A weak ridge can overfit without limit, which would flatten what the choice is about.
     until = max(place, np.isfinite(scores).argmax() + 1) + 1  # the choice, and at least two sizes

@@ -53,6 +53,7 @@ def test_a_scorer_gives_what_it_gives_in_scikit_learn(kind, scoring):
     found = tuned(**GRID, cv=cv, scoring=scoring).fit(X, y)
     expected = [cross_val_score(plain(k, l2=0.01), X, y, cv=cv, scoring=scoring) for k in (1, 2)]
     np.testing.assert_allclose(-found.validation_.fold_scores[:, 0].T, expected, rtol=1e-4)
+    assert "by 3-fold cross-validation of " in str(found.summary())
     assert found.k_ == 1 + np.argmax(np.mean(expected, axis=1))
 
 

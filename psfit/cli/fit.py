@@ -154,11 +154,7 @@ def _print(
     summary = model_summary(model, n_ranks)
     summary.facts.pop("warnings", None)  # they have gone to standard error
     if found := studies.get("validation"):
-        way = found.criterion.upper()
-        if found.fold_scores is not None:
-            way = f"{len(found.fold_scores)}-fold cross-validation"
-            way += f" of {found.scoring}" if found.scoring else ""
-        summary.facts["chosen"] = f"k = {found.k} of {found.ks[0]} to {found.ks[-1]}, by {way}"
+        summary.facts["chosen"] = found._in_words()
     tables = "best_subsets", "stability", "inference"
     others = [studies[name].summary() for name in tables if name in studies]
     show(summary, *others, *([profile_summary(profile, model.result)] if profile else []))

@@ -28,6 +28,8 @@ _TIME_TO_FINISH = 1 / 3
 _IN_FOLDS = 0.85
 # A criterion turns on differences of 1 / n in the objective, which folds do not notice.
 _CARE_FOR_CRITERIA, _CARE_AFTER_FOLDS = 3.0, 0.05
+# Among the many default sizes, the lowest score is often a large model's by chance.
+_MARGIN = 0.25
 # Ridges from none to strong, for losses whose curvature is about 1 and for those of classes.
 _RIDGES = (0.0, 0.003, 0.03, 0.1, 0.3, 1.0)
 _CLASS_RIDGES = (1e-4, 1e-3, 0.01, 0.1)
@@ -67,6 +69,11 @@ class Choice:
             from psfit.estimators.scoring import scorer_of
 
             scorer_of(self.scoring)
+
+    @property
+    def margin(self) -> float:
+        """The standard errors by which a smaller k may be worse, and still win."""
+        return 1.0 if self.one_standard_error else _MARGIN * (self.ks is None)
 
     @property
     def n_shuffles(self) -> int:
@@ -110,6 +117,15 @@ class Validation:
     lower_bound: float | None = None
     #: The scorer's name, if the scores are minus its values and not the held-out loss.
     scoring: str | None = None
+    #: The winner is the smallest k within this many standard errors of the lowest score.
+    margin: float = 0.0
+
+    def _in_words(self) -> str:
+        way = self.criterion.upper()
+        if self.fold_scores is not None:
+            way = f"{len(self.fold_scores)}-fold cross-validation"
+            way += f" of {self.scoring}" if self.scoring else ""
+        return f"k = {self.k} of {self.ks[0]} to {self.ks[-1]}, by {way}"
 
 
 def choose(ready: Training, choice: Choice) -> tuple[Validation, Sizes, list[str]]:
@@ -128,7 +144,7 @@ def _chosen(ready: Training, choice: Choice, groups: Any) -> tuple[Validation, S
             "ks": ks,
             "l2s": l2s,
             "criterion": choice.name,
-            "one_standard_error": choice.one_standard_error,
+            "one_standard_error": choice.margin,
             "scoring": choice.scorer_name,
             "shuffle and n_repeats": choice.n_shuffles,
         }
@@ -173,9 +189,7 @@ def _chosen(ready: Training, choice: Choice, groups: Any) -> tuple[Validation, S
     beyond = validation.ks > max(rank_of(ready, problem, columns) + constant_but_forced, smallest)
     validation.scores[:, beyond] = np.nan
     with comm.agreed():
-        validation = (
-            _with_winner(validation, choice.one_standard_error) if comm.rank == 0 else validation
-        )
+        validation = _with_winner(validation, choice.margin) if comm.rank == 0 else validation
     validation = comm.broadcast(validation)
 
     if choice.name == "cv":
@@ -264,15 +278,17 @@ def _by_criterion(
     return np.where(np.isfinite(scores) & ~full, scores, np.nan)
 
 
-def _with_winner(validation: Validation, one_standard_error: bool) -> Validation:
-    """Among ties the smallest k wins, and then the strongest ridge."""
+def _with_winner(validation: Validation, margin: float) -> Validation:
+    """The smallest k within `margin` standard errors of the best; in a tie, the strongest ridge."""
     scores = np.where(np.isnan(validation.scores), np.inf, validation.scores)
     if np.isinf(least := scores.min()):
         raise ValueError("no candidate has a finite score")
     slack = TIE * abs(least)
-    if one_standard_error and validation.errors is not None:
-        slack += validation.errors.flat[scores.argmin()]
+    if margin and validation.errors is not None:
+        slack += margin * validation.errors.flat[scores.argmin()]
     column = int(np.argmax(scores.min(axis=0) <= least + slack))
     best = scores[:, column].min()
     row = np.flatnonzero(scores[:, column] <= best + TIE * abs(best))[-1]
-    return replace(validation, k=int(validation.ks[column]), l2=float(validation.l2s[row]))
+    return replace(
+        validation, k=int(validation.ks[column]), l2=float(validation.l2s[row]), margin=margin
+    )

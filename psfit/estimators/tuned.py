@@ -16,6 +16,7 @@ from psfit.estimators.studies import Path
 from psfit.estimators.targets import Data
 from psfit.estimators.training import Resources
 from psfit.io.model_file import Model
+from psfit.solvers.summary import Summary
 
 
 class Tuned(SparseLinearModel):
@@ -26,6 +27,12 @@ class Tuned(SparseLinearModel):
     scoring: Any = None
     shuffle = False
     n_repeats = 1
+
+    def summary(self) -> Summary:
+        """The chosen features, how the fit went and how k was chosen."""
+        summary = super().summary()
+        summary.facts["chosen"] = self.validation_._in_words()
+        return summary
 
     def _choice(self) -> Choice:
         return Choice(**{field.name: getattr(self, field.name) for field in fields(Choice)})
@@ -55,7 +62,8 @@ class SparseRegressorCV(Tuned, Regression):
     Parameters
     ----------
     ks : int or sequence of int, optional
-        The sizes to try, or the largest. By default up to 50, or fewer if there are few rows.
+        The sizes to try, or the largest. By default up to 50, or fewer if there are few rows,
+        and the smallest within a quarter of a standard error of the best score wins.
     l2s : float or sequence of float, optional
         The ridges to try. By default a grid from none to strong.
     cv : int, scikit-learn splitter or list of (train, test) rows, default 5
