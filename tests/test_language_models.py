@@ -4,6 +4,7 @@ import copy
 import gzip
 import json
 import math
+import shutil
 from pydoc_data.topics import topics
 
 import pytest
@@ -113,6 +114,43 @@ def test_bad_options_write_nothing(folder, tmp_path, monkeypatch, command, writt
     )
     assert cause in printed.err
     assert set(tmp_path.iterdir()) == files
+
+
+def saved(kind, **changes):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 256}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+    build = getattr(transformers, kind)
+    return lambda path: build(build.config_class(**sizes | changes)).save_pretrained(path)
+
+
+def inflated():
+    model = tiny("gpt2")
+    model.lm_head.weight.data *= 1e5
+    return model
+
+
+def without_tokenizer(path):
+    for file in path.glob("tokenizer*"):
+        file.unlink()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (shutil.rmtree, "which is no folder"),
+        (lambda path: (path / "model.safetensors").write_bytes(b"cut"), "cannot load"),
+        (without_tokenizer, "has no tokenizer"),
+        (saved("BertForMaskedLM"), "not a causal language model"),
+        (saved("LlamaModel"), "lacks lm_head.weight"),
+        (saved("LlamaForCausalLM", vocab_size=9), "tokens that the model lacks"),
+        (lambda path: inflated().save_pretrained(path), "is inf before any pruning"),
+    ],
+)
+def test_a_bad_model_is_refused(folder, tmp_path, command, spoil, cause):
+    spoil(model := shutil.copytree(folder, tmp_path / "model"))
+    options = "--text", LICENCE, "--sparsity", 0.5, "--out", tmp_path / "out", *SHORT
+    assert cause in command("prune", model, *options, status=2).err
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.mpi

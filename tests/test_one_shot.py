@@ -144,6 +144,58 @@ def test_tied_excluded_and_running_values_are_left_alone():
     assert model[1].up.weight is model[0].up.weight
 
 
+def test_any_name_of_a_shared_module_excludes_it():
+    model = stack(2).append(nn.Identity())
+    model[2] = model[0]
+    assert list(prune(model, BATCHES, 0.5, exclude=iter(["2", "*.gate"]))) == ["1.up", "1.down"]
+    assert model[0].up.weight.all()
+
+
+def test_an_encoder_of_pytorch_with_padding():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2)
+    padding = (torch.arange(8) > 5).expand(48, 8)
+    with pytest.warns(UserWarning, match="out_proj' did not run"):
+        errors = prune(model, {"src": ROWS.view(48, 8, 16), "src_key_padding_mask": padding}, 0.5)
+    assert len(errors) == 4
+    assert model.use_nested_tensor
+
+
+def test_a_batch_may_hold_sparse_and_strided_tensors():
+    class Graph(Residual):
+        def forward(self, x, links, scale):
+            return super().forward(scale * (links @ x))
+
+    batch = ROWS, torch.eye(len(ROWS)).to_sparse(), torch.ones(4)[::4]
+    assert len(prune(Graph(), [batch], 0.5)) == 3
+
+
+def test_autocast_sees_the_pruned_weights():
+    layer = nn.Linear(16, 8)
+    with torch.autocast("cpu"):
+        prune(layer, ROWS, 0.5)
+        assert layer(ROWS).equal(copy.deepcopy(layer)(ROWS))
+
+
+def test_weights_of_inference_mode_are_pruned_only_under_it():
+    with torch.inference_mode():
+        layer = nn.Linear(16, 8)
+    with pytest.raises(ValueError, match="Call prune under it too"):
+        prune(layer, ROWS, 0.5)
+    with torch.inference_mode():
+        prune(layer, ROWS, 0.5)
+        assert layer.weight.count_nonzero() == 64
+
+
+def test_a_linear_layer_that_gives_more_than_its_product():
+    class Router(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).topk(2)
+
+    model = stack(1).append(Router(16, 4))
+    with unchanged(model), pytest.raises(ValueError, match=r"layer '1' gives a .* Exclude it"):
+        prune(model, BATCHES, 0.5)
+
+
 class Wired(nn.Module):
     """Four layers in a list, which any function may call."""
 
@@ -213,6 +265,7 @@ def test_only_the_latest_activations_are_held():
     ("changes", "cause"),
     [
         ({"batches": []}, "batches is empty"),
+        ({"batches": ROWS[:0]}, "no layer got any calibration rows"),
         ({"batches": 3}, "iterable of inputs"),
         ({"batches": ["some text"]}, "must hold tensors"),
         ({"batches": [(ROWS, ROWS)]}, "without targets"),

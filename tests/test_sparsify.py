@@ -122,6 +122,8 @@ def test_dead_inputs_go_first(pattern):
         ({"effort": "most"}, "effort"),
         ({"damping": -1}, "damping"),
         ({"W": W.T}, "Transpose it"),
+        ({"W": [[1, 2], [3]]}, "W must be a NumPy or CuPy array"),
+        ({"gram": GRAM[:9]}, "Give X.T @ X"),
         ({"W": W[..., None]}, "inputs by outputs"),
         ({"W": W * np.nan}, "W contains NaN"),
         ({"W": W * 1j}, "real numbers"),

@@ -1,6 +1,7 @@
 """``psfit prune``."""
 
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -41,14 +42,16 @@ def run(args: Namespace) -> int:
     transformers.logging.disable_progress_bar()
     with comm.agreed():
         device = _device(args.device, index, torch.cuda.is_available())
-        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            args.model, dtype="auto", trust_remote_code=False
-        )
+        model, tokenizer = language.load(args.model)
         length = _length(args.length, model.config)
         calibration, test = _texts(args, language.windows, tokenizer, length)
+        if max(calibration.max(), test.max()) >= len(model.get_input_embeddings().weight):
+            raise ValueError(f"the tokenizer of {args.model} gives tokens that the model lacks")
         model.to(device)
     before = language.perplexity(model, test, comm)
+    with comm.agreed():
+        if not math.isfinite(before):
+            raise ValueError(f"the perplexity of {args.model} is {before} before any pruning")
     heads = [n for n, module in model.named_modules() if module is model.get_output_embeddings()]
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notes:
         errors = prune(
@@ -156,7 +159,7 @@ def _summary(report: dict[str, Any], device: str, comm: Communicator) -> Summary
         "tokens": "{n_calibration_tokens:,} to calibrate, {n_test_tokens:,} to test".format(
             **report
         ),
-        "largest error": f"{errors[worst]:.3g}, in {worst}",
+        "error": f"at most {errors[worst]:.3g}, in {worst}",
         "device": device + f", {comm.size} ranks" * (comm.size > 1),
     }
     title = f"{len(errors)} layers pruned: {share:.1%} of {report['n_weights']:,} weights are zero"

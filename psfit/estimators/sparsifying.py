@@ -109,7 +109,10 @@ def _numbers(name: str, data: Any, device: Device) -> Any:
     """Finite floats on the device."""
     if is_on_gpu(data) and device_of(data := adopt(data)) is not device:
         raise ValueError(f"{name} is on {device_of(data).name}, but W is on {device.name}")
-    array = data if is_on_gpu(data) else np.asarray(data)
+    try:
+        array = data if is_on_gpu(data) else np.asarray(data)
+    except (TypeError, ValueError, RuntimeError) as error:  # as for a tensor in bfloat16
+        raise ValueError(f"{name} must be a NumPy or CuPy array: {error}") from error
     if array.dtype.kind not in "fiub":
         raise ValueError(f"{name} must be a dense array of real numbers, not of {array.dtype}")
     array = device.put(array if array.dtype.kind == "f" else array.astype(np.float64))
@@ -122,7 +125,7 @@ def _check(W: Any, gram: Any, pattern: Pattern) -> None:
     if W.ndim not in (1, 2):
         raise ValueError(f"W must be inputs by outputs, but has shape {W.shape}")
     if gram.shape != (len(W), len(W)):
-        hint = ". Transpose it" if gram.shape == W.shape[-1:] * 2 else ""
+        hint = ". Transpose it" if gram.shape == W.shape[-1:] * 2 else ". Give X.T @ X"
         raise ValueError(
             f"gram has shape {gram.shape}, but W, which is inputs by outputs, has {W.shape}{hint}"
         )

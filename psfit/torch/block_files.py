@@ -20,7 +20,8 @@ def checksum(tensors: Iterable[Any]) -> int:
     """Of their bytes, which for a tensor on a GPU visit the host."""
     total = 0
     for tensor in tensors:
-        own = tensor.detach().cpu().contiguous().reshape(-1)
+        own = tensor.detach().cpu().to_dense().reshape(-1)
+        own = own if own.stride() == (1,) else own.clone(memory_format=torch.contiguous_format)
         total = zlib.crc32(own.view(torch.uint8).numpy(), total)
     return total
 

@@ -51,6 +51,10 @@ class Calibration:
 
         def measure(name: str, x: Any, y: Any) -> None:
             layer = self._layers[name]
+            if not torch.is_tensor(y):
+                raise ValueError(
+                    f"layer {name!r} gives a {type(y).__name__} and not a tensor. Exclude it"
+                )
             plain = not isinstance(layer, nn.Conv2d)
             # A version tells whether a tensor has been changed in place.
             key = (id(x), 0 if x.is_inference() else x._version, plain or name)

@@ -1,4 +1,4 @@
-"""Text as windows of tokens, and a language model's perplexity on them."""
+"""Loading a language model, text as windows of tokens, and the perplexity on them."""
 
 import gzip
 import math
@@ -16,6 +16,30 @@ from psfit.torch.modules import evaluating
 _BATCH_TOKENS = 1024
 # A first guess at the characters of a token, so that a long file is not read to its end.
 _CHARACTERS = 8
+
+
+def load(name: str) -> tuple[Any, Any]:
+    """The causal language model in a folder or of a Hugging Face name, and its tokenizer."""
+    import transformers
+
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype="auto", trust_remote_code=False, output_loading_info=True
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # each reader of weights has kinds of its own
+        cause = str(error).partition("\n")[0]
+        what = "" if os.path.isdir(name) else ", which is no folder, as a Hugging Face name"
+        raise ValueError(f"cannot load the language model {name}{what}: {cause}") from error
+    # transformers makes up what it does not find, and takes an encoder for a causal model.
+    is_masked = type(model.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if is_masked and not getattr(model.config, "is_decoder", True):
+        raise ValueError(f"{name} is not a causal language model. Use psfit.torch.prune for it")
+    if missing := report["missing_keys"]:
+        raise ValueError(f"{name} is not a whole language model: it lacks {min(missing)}")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError(f"{name} has no tokenizer. Save the model's own into its folder")
+    return model, tokenizer
 
 
 def windows(path: str | os.PathLike[str], tokenizer: Any, count: int, length: int) -> Any:
@@ -57,4 +81,7 @@ def perplexity(model: Any, tokens: Any, comm: Communicator) -> float:
                 total += torch.nn.functional.cross_entropy(logits, window[1:]).item()
         return np.array([total])
 
-    return math.exp(comm.sum_of(loss, 1)[0] / len(tokens))
+    try:
+        return math.exp(comm.sum_of(loss, 1)[0] / len(tokens))
+    except OverflowError:
+        return math.inf

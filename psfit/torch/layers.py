@@ -58,13 +58,15 @@ def chosen_layers(model: Any, exclude: Any, pattern: Pattern) -> tuple[dict[str,
     """The layers to prune, by name, and the names of those that cannot be."""
     require_module(model)
     modules = dict(model.named_modules())
-    spared = _matches(modules, exclude)
+    # A module may have several names, and any of them excludes it.
+    aliases = dict(model.named_modules(remove_duplicate=False))
+    spared = {aliases[name] for name in _matches(aliases, exclude)}
     tensors = (p for module in modules.values() for p in module.parameters(recurse=False))
     uses = Counter((p.device, p.data_ptr()) for p in tensors)
     layers, unable = {}, []
     for name, layer in modules.items():
         known = isinstance(layer, nn.Linear | nn.Conv2d) or _is_conv1d_of_transformers(layer)
-        if not known or name in spared:
+        if not known or layer in spared:
             continue
         weight = dict(layer.named_parameters(recurse=False)).get("weight")
         if weight is not None and weight.is_meta:
@@ -74,7 +76,12 @@ def chosen_layers(model: Any, exclude: Any, pattern: Pattern) -> tuple[dict[str,
         elif weight.numel() and uses[weight.device, weight.data_ptr()] == 1:
             width = matrix_of(layer, weight).shape[-1]
             pattern.require_width(f"layer {name!r}", width, ". Exclude it")
-            if not weight.isfinite().all():
+            if weight.is_inference() and not torch.is_inference_mode_enabled():
+                raise ValueError(
+                    f"the weight of {name!r} was made under torch.inference_mode, and cannot be "
+                    "changed outside it. Call prune under it too"
+                )
+            if not weight.detach().isfinite().all():
                 raise ValueError(f"the weight of {name!r} contains NaN or infinity")
             layers[name] = layer
     if not layers:
@@ -87,7 +94,8 @@ def chosen_layers(model: Any, exclude: Any, pattern: Pattern) -> tuple[dict[str,
 
 def _matches(names: Iterable[str], exclude: Any) -> set[str]:
     """The modules that a name or a wildcard of `exclude` covers, and all inside them."""
-    wanted = list(exclude) if isinstance(exclude, list | tuple | set | frozenset) else [exclude]
+    is_one = isinstance(exclude, str) or not isinstance(exclude, Iterable)
+    wanted = [exclude] if is_one else list(exclude)
     if not all(isinstance(item, str) for item in wanted):
         raise ValueError(f"exclude must hold the names of modules, not {exclude!r:.100}")
     paths = {name: list(accumulate(name.split("."), "{}.{}".format)) for name in names}

@@ -24,7 +24,7 @@ from psfit.torch.block_files import BlockFiles, checksum
 from psfit.torch.calibration import Calibration, LayerSums
 from psfit.torch.layers import as_array, assign_matrix, chosen_layers, weight_of
 from psfit.torch.modules import evaluating, moved, tensors_in
-from psfit.torch.replay import Replay, blocks_of
+from psfit.torch.replay import Replay, blocks_of, padded
 
 #: From a Gram matrix, and the weights of the layers that share it, to new weights.
 Solve = Callable[[Any, list[Any]], list[Any]]
@@ -68,6 +68,7 @@ def prune(
     -------
     dict
         For each pruned layer, the squared change of its outputs, as a share of their square.
+        It is measured on the inputs that the layer had while its own block was still dense.
     """
     comm = connect(comm)
     with comm.agreed():
@@ -86,9 +87,14 @@ def prune(
     files = None if checkpoint is None else BlockFiles(checkpoint, identity, comm)
     run = BlockByBlock(model, layers, comm, partial(by_admm, settings, comm), files)
     shown = Progress().shown(run.driver) if progress and comm.rank == 0 else nullcontext()
-    with shown, run.undone_on_error():
+    with shown, run.undone_on_error(), padded(model):
         run.prune(batches)
         with comm.agreed():  # a filter may make a warning an error
+            if not run.errors:
+                raise ValueError(
+                    "no layer got any calibration rows: the batches have no rows, or all their "
+                    "tokens are masked, or the model does not call the layers"
+                )
             for message in _notes(run, unable):
                 warnings.warn(message, UserWarning, stacklevel=2)
     return run.errors
@@ -144,6 +150,8 @@ class BlockByBlock:
             for name, weight in self._originals.items():
                 self.layers[name].weight.detach().copy_(weight)
             raise
+        finally:  # a caller's autocast would go on with its copies of the old weights
+            torch.clear_autocast_cache()
 
     def prune(self, batches: list[Any]) -> None:
         """Collective."""
@@ -242,5 +250,5 @@ def _listed(batches: Any, device: Any) -> list[Any]:
         raise ValueError(f"batches must be an iterable of inputs, not {batches!r:.60}")
     listed = [moved(batch, device) for batch in batches]
     for batch in (batch for batch in listed if not tensors_in(batch)):
-        raise ValueError(f"a batch must hold tensors, but one is a {type(batch).__name__}")
+        raise ValueError(f"a batch must hold tensors, but {batch!r:.60} has none")
     return listed

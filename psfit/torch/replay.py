@@ -24,6 +24,20 @@ class _Finished(BaseException):
     """No handler of errors in a model catches it."""
 
 
+@contextmanager
+def padded(model: Any) -> Iterator[None]:
+    """Keep PyTorch's own encoders from turning padded batches into tensors without a shape."""
+    encoders = (m for m in model.modules() if isinstance(m, nn.TransformerEncoder))
+    nesting = [encoder for encoder in encoders if encoder.use_nested_tensor]
+    try:
+        for encoder in nesting:
+            encoder.use_nested_tensor = False
+        yield
+    finally:
+        for encoder in nesting:
+            encoder.use_nested_tensor = True
+
+
 def blocks_of(model: Any, layers: Collection[Any], batch: Any) -> dict[str, int]:
     """The names of the blocks as they run, each with the place of the last that reads its output.
 
