@@ -13,6 +13,7 @@ from torch import nn
 from psfit.comm.base import Communicator
 from psfit.kernels.device import device_of
 from psfit.torch.layers import as_array, input_rows, matrix_of, output_rows
+from psfit.torch.modules import tensors_in
 from psfit.torch.replay import Replay
 
 
@@ -49,28 +50,35 @@ class Calibration:
         """Run the block on a batch."""
         inputs: list[tuple[Any, Any, Any, list[str]]] = []
 
+        # A decoder's block gets the encoder's output beside its own tokens, which come first.
+        beside: list[Any] = []
+
+        def note(_: Any, args: Any, kwargs: Any) -> None:
+            beside[:] = tensors_in([args, kwargs])[1:]
+
         def measure(name: str, x: Any, y: Any) -> None:
             layer = self._layers[name]
             if not torch.is_tensor(y):
                 raise ValueError(
                     f"layer {name!r} gives a {type(y).__name__} and not a tensor. Exclude it"
                 )
+            mask = replay.mask(name, any(x is other for other in beside))
             plain = not isinstance(layer, nn.Conv2d)
             # A version tells whether a tensor has been changed in place.
             key = (id(x), 0 if x.is_inference() else x._version, plain or name)
             if not any(key == other for other, *_ in inputs):
-                rows = _unpadded(input_rows(layer, x), x.shape[:-1], replay.batch)
+                rows = _unpadded(input_rows(layer, x), x.shape[:-1], mask)
                 inputs.append((key, x, as_array(rows.to(torch.float32, copy=True)), []))
             X, readers = next(entry[2:] for entry in inputs if entry[0] == key)
             readers.append(name)
-            Y = as_array(_unpadded(output_rows(layer, y), y.shape[:-1], replay.batch))
+            Y = as_array(_unpadded(output_rows(layer, y), y.shape[:-1], mask))
             with device_of(Y).current(), np.errstate(all="ignore"):
                 size = float(Y.ravel() @ Y.ravel())
             if not np.isfinite(size):
                 raise ValueError(f"the activations of layer {name!r} contain NaN or infinity")
             self._numbers[name] += len(X), size
 
-        with self._watching(measure):
+        with self._watching(measure), self._block.register_forward_pre_hook(note, with_kwargs=True):
             replay.run(self._block, keep=False)
         for _, _, X, readers in inputs:
             with device_of(X).current(), np.errstate(all="ignore"):
@@ -112,10 +120,9 @@ class Calibration:
             yield
 
 
-def _unpadded(rows: Any, shape: Any, batch: Any) -> Any:
-    """Without the tokens that the batch's attention mask leaves out, if rows are its tokens."""
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    if mask is None or not torch.is_tensor(mask) or mask.numel() != len(rows):
+def _unpadded(rows: Any, shape: Any, mask: Any) -> Any:
+    """Without the tokens that an attention mask leaves out, if rows are its tokens."""
+    if not torch.is_tensor(mask) or mask.numel() != len(rows):
         return rows
     # Some models flatten their sequences before a layer.
     are_tokens = tuple(shape) in (tuple(mask.shape), (len(rows),))

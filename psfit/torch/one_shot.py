@@ -207,6 +207,7 @@ class BlockByBlock:
                 self._files.write(place, saved)
         for name, weight in saved["weights"].items():
             layers[name].weight.copy_(weight)
+        torch.clear_autocast_cache()  # it may hold the dense weights
         self.errors |= saved["errors"]
         self.short += saved["short"]
 

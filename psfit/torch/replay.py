@@ -91,29 +91,41 @@ def _traced(
         for layer in layers.intersection(block.modules())
     }
     with _forwards(stubs | {m: partial(trace, name, m.forward) for m, name in modules.items()}):
-        called(model, batch)
+        _call(model, batch)
     return order, outputs, tangled + [name for name, n in Counter(order).items() if n > 1]
 
 
 def _last_reader(model: Any, blocks: Mapping[Any, Any], place: int, batch: Any) -> int:
-    """Found by letting one block give NaN, and the others ones, and seeing where it arrives."""
-    last = min(place + 1, len(blocks) - 1)
+    """All blocks give ones; then this one gives other values, to see whose inputs change.
 
-    def answer(index: int, shapes: Any, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal last
-        if index > last and any(x.isnan().any() for x in tensors_in([args, kwargs])):
-            last = index
-        if index == len(blocks) - 1:
-            raise _Finished
-        return _filled(shapes, torch.nan if index == place else 1.0)
+    NaN survives any arithmetic, and noise changes a discrete choice such as a router's.
+    """
 
-    stubs = {block: partial(answer, i, shapes) for i, (block, shapes) in enumerate(blocks.items())}
-    try:
+    def inputs_after(value: float | None) -> dict[int, Any]:
+        seen = {}
+
+        def answer(index: int, shapes: Any, /, *args: Any, **kwargs: Any) -> Any:
+            seen[index] = [(x.shape, x.sum().item()) for x in tensors_in([args, kwargs])]
+            if index == len(blocks) - 1:
+                raise _Finished
+            return _filled(shapes, value if index == place else 1.0)
+
+        stubs = {block: partial(answer, i, each) for i, (block, each) in enumerate(blocks.items())}
         with _forwards(stubs), suppress(_Finished):
-            called(model, batch)
+            _call(model, batch)
+        return seen
+
+    try:
+        usual, *others = map(inputs_after, (1.0, torch.nan, None))
     except Exception:  # the model looks at the values, so it must always get the true ones
         return len(blocks)
-    return last
+    changed = [i for i in range(len(blocks)) for seen in others if seen.get(i) != usual.get(i)]
+    return max([min(place + 1, len(blocks) - 1), *changed])
+
+
+def _call(model: Any, batch: Any) -> None:
+    """On a copy, since a model may change its arguments in place."""
+    called(model, tree_map_only(torch.Tensor, torch.clone, batch))
 
 
 class Replay:
@@ -139,7 +151,14 @@ class Replay:
         stubs = {done: partial(_answer, output) for done, output in self._outputs.items()}
         hook = block.register_forward_hook(finish)
         with hook, _forwards(stubs | {block: keeping}), suppress(_Finished):
-            called(self._model, self.batch)
+            _call(self._model, self.batch)
+
+    def mask(self, layer_name: str, reads_encoder: bool) -> Any:
+        """The attention mask, if any, of the tokens that a layer reads."""
+        two_stacks = getattr(getattr(self._model, "config", None), "is_encoder_decoder", False)
+        decodes = two_stacks and "encoder" not in layer_name.split(".") and not reads_encoder
+        key = "decoder_attention_mask" if decodes else "attention_mask"
+        return self.batch.get(key) if isinstance(self.batch, Mapping) else None
 
     def forget(self, blocks: list[Any]) -> None:
         """Keep only the shapes of outputs that no later block reads."""
@@ -151,7 +170,11 @@ class _Shape:
     def __init__(self, tensor: Any) -> None:
         self._shape, self._options = tensor.shape, {"dtype": tensor.dtype, "device": tensor.device}
 
-    def filled(self, value: float) -> Any:
+    def filled(self, value: float | None) -> Any:
+        """With noise, for None."""
+        if value is None:
+            noise = torch.randn(self._shape, generator=torch.Generator().manual_seed(0))
+            return (10 * noise).to(**self._options)
         return torch.full(self._shape, value, **self._options)
 
 
@@ -159,7 +182,7 @@ def _shapes(output: Any) -> Any:
     return tree_map_only(torch.Tensor, lambda x: _Shape(x) if x.is_floating_point() else x, output)
 
 
-def _filled(shapes: Any, value: float) -> Any:
+def _filled(shapes: Any, value: float | None) -> Any:
     return tree_map_only(_Shape, lambda shape: shape.filled(value), shapes)
 
 
