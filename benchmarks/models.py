@@ -5,6 +5,7 @@ from functools import partial
 
 import abess
 import numpy as np
+from sklearn.feature_selection import VarianceThreshold
 from sklearn.linear_model import LassoCV
 from sklearn.model_selection import ShuffleSplit
 from sklearn.pipeline import make_pipeline
@@ -96,7 +97,7 @@ def prediction():
         table = np.zeros((len(TUNED), 2))
         for X, y, new_X, new_y in splits:
             for index, make in enumerate(TUNED.values()):
-                model = make_pipeline(StandardScaler(), make())
+                model = make_pipeline(VarianceThreshold(), StandardScaler(), make())
                 with warnings.catch_warnings(action="ignore"):
                     seconds[index] += timed(partial(model.fit, X, y), 1, False)[0] / len(splits)
                 error = np.mean((model.predict(new_X) - new_y) ** 2)

@@ -113,7 +113,7 @@ def test_ranks_and_checkpoints_give_the_same_model(loss, tmp_path):
         assert_same_model(saved.fit(X, y), whole)
 
 
-@pytest.mark.filterwarnings("ignore:.*nfeasible")
+@pytest.mark.filterwarnings("ignore:.*nfeasible", "ignore:The best ridge")
 @pytest.mark.parametrize("criterion", ["cv", "bic"])
 def test_a_choice_passes_over_infeasible_sizes(criterion):
     X, _ = data_of("squared")

@@ -158,3 +158,17 @@ def test_the_command_keeps_groups_together(tmp_path, capsys):
 def test_bad_arguments_name_their_cause(arguments, words):
     with pytest.raises(ValueError, match=words):
         SparseRegressorCV(**arguments).fit(*rows())
+
+
+def test_among_the_default_sizes_a_smaller_one_wins_by_a_margin():
+    smaller = 0
+    for seed in range(8):
+        found, strict = (
+            SparseRegressorCV(ks=ks, l2s=0).fit(*rows(noise=3, seed=seed)).validation_
+            for ks in (None, 6)
+        )
+        scores, best = strict.scores[0], strict.scores.argmin()
+        assert strict.k == best
+        assert found.k == np.argmax(scores <= scores[best] + strict.errors[0, best] / 4)
+        smaller += found.k < strict.k
+    assert smaller

@@ -1,5 +1,6 @@
 """What the plots and summaries show, and that users' names stay text in them."""
 
+from dataclasses import replace
 from io import BytesIO
 from itertools import pairwise
 
@@ -123,7 +124,7 @@ def test_a_flat_or_lone_score(scores, ax):
 
 
 def test_the_one_standard_error_rule_is_drawn(ax):
-    found = validation(np.array([[[3, 1.1, 1]], [[4, 2.1, 2]]]), 1)
+    found = replace(validation(np.array([[[3, 1.1, 1]], [[4, 2.1, 2]]]), 1), margin=1.0)
     assert legend(plots.plot_validation(found, ax=ax))[-1] == "one-standard-error rule"
     assert_allclose(ax.lines[-1].get_ydata(), 2.0)
 

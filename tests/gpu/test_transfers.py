@@ -5,7 +5,7 @@ import pytest
 from scipy import linalg, sparse
 from sklearn.exceptions import ConvergenceWarning
 
-from psfit import fit_path, kernels
+from psfit import fit_path, kernels, sparsify
 from psfit.comm.coordinator import Coordinator
 from psfit.kernels.cuda import sources
 from psfit.kernels.cuda.gpu import gpu_at, open_gpu
@@ -64,6 +64,9 @@ def test_fits_use_every_kernel(machine, all_on_device):
     for loss, matrix in (("squared", sparse.csr_array(X)), ("logistic", X.astype(np.float32))):
         estimator(loss, 6, device="cuda", effort="low", solver="bicadmm").fit(matrix, y)
     estimator("logistic", 3, device="cuda", solver="tracking").fit(X[:, :9].astype(np.float32), y)
+    W, gram = map(open_gpu().upload, (X[:40, :3].copy(), X.T @ X))
+    for pattern in ("unstructured", "per_output", "2:4"):
+        sparsify(W, gram, 0.5, pattern=pattern)
     assert set(machine.launches) == {name for names, _ in sources.FILES.values() for name in names}
 
 
