@@ -58,7 +58,7 @@ def other_losses():
             row(name, k, ours, theirs, theirs.multiple(ours), above(value, best))
 
 
-REGRESSIONS = ["hitters", "diabetes64", "riboflavin", "ibk_temperature", "bikeshare", "mice"]
+REGRESSIONS = ["hitters", "diabetes64", "riboflavin", "ibk_temperature", "bikeshare"]
 REGRESSIONS += ["aic_housing", "aic_servo", "aic_auto-mpg", "aic_solarflareC", "aic_forestfires"]
 
 
@@ -71,8 +71,7 @@ def _prediction_problems(repeats):
     real = {"prostate": (prostate[:, :-1], prostate[:, -1]), "barro": (barro[:, 1:], barro[:, 0])}
     real |= {name.removeprefix("aic_"): load(name) for name in sized(REGRESSIONS, ())}
     for name, (X, y) in real.items():
-        count = 1 if X.size > 1e7 else repeats  # the lasso takes minutes on those
-        splits = ShuffleSplit(count, test_size=0.25, random_state=0).split(X)
+        splits = ShuffleSplit(repeats, test_size=0.25, random_state=0).split(X)
         yield name, [(X[train], y[train], X[test], y[test]) for train, test in splits]
     for snr in sized((0.25, 1, 4, 16), (16,)):
         drawn = (planted(2200, 500, 10, correlation=0.5, snr=snr, seed=s) for s in range(repeats))
