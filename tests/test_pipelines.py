@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import sklearn
 from scipy import sparse
-from sklearn.base import clone
+from sklearn.base import TransformerMixin, clone
 from sklearn.feature_selection import SelectFromModel
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import GridSearchCV, KFold
@@ -114,3 +114,19 @@ def test_without_routing_a_search_says_what_an_offset_needs():
     search = GridSearchCV(SparseRegressor(2, loss="poisson"), {}, error_score="raise")
     with pytest.raises(ValueError, match="enable_metadata_routing"):
         search.fit(X, y, offset=offset)
+
+
+def test_a_subclass_may_bring_its_own_transformer_mixin():
+    class Predictions(TransformerMixin, psfit.SparseRegressor):
+        def transform(self, X):
+            return self.predict(X)[:, None]
+
+    X = np.random.default_rng(0).normal(size=(30, 4))
+    np.testing.assert_allclose(Predictions(1).fit_transform(X, 2 * X[:, 1]), 2 * X[:, [1]])
+
+
+def test_columns_in_another_order_get_a_remedy():
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 3)), columns=list("abc"))
+    model = psfit.SparseRegressor(1).fit(X, X["b"])
+    with pytest.raises(ValueError, match=r"Pass X\[model.feature_names_in_\]"):
+        model.predict(X[list("cab")])

@@ -8,8 +8,10 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin, clone
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, clone
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import TransformerTags
+from sklearn.utils._set_output import _SetOutputMixin
 from sklearn.utils.validation import check_is_fitted
 
 from psfit.comm.base import Communicator
@@ -37,7 +39,8 @@ def keep(estimator: BaseEstimator, arguments: dict[str, Any]) -> None:
     estimator.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
 
 
-class SparseLinearModel(TransformerMixin, BaseEstimator):
+# Not TransformerMixin, or a user's `class Own(TransformerMixin, SparseRegressor)` would fail.
+class SparseLinearModel(_SetOutputMixin, BaseEstimator):
     """A linear model with at most k features. `SparseRegressor` documents the arguments."""
 
     checkpoint: Any
@@ -86,6 +89,10 @@ class SparseLinearModel(TransformerMixin, BaseEstimator):
         if isinstance(chosen, pd.DataFrame):
             return pd.concat([chosen, pd.DataFrame(pairs, chosen.index, self.pair_names_)], axis=1)
         return sparse.hstack([chosen, pairs], "csr") if is_sparse(chosen) else np.c_[chosen, pairs]
+
+    def fit_transform(self, X: Any, y: Any = None, **by_row: Any) -> Any:
+        """`fit`, and then `transform` of the same rows."""
+        return self.fit(X, y, **by_row).transform(X)
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of the columns that `transform` gives."""
@@ -218,6 +225,7 @@ class SparseLinearModel(TransformerMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
+        tags.transformer_tags = TransformerTags()
         tags.input_tags.sparse = True
         tags.input_tags.allow_nan = self.missing in ("drop", "impute")
         return tags
