@@ -15,7 +15,7 @@ from psfit.cli.terminal import note, show
 from psfit.comm.launch import mark_shared
 from psfit.estimators.inference import Splitting, inference_of
 from psfit.estimators.ranking import ranking_of
-from psfit.estimators.selection import FITS_IN_A_CHOICE, Choice, choose
+from psfit.estimators.selection import FITS_IN_A_CHOICE, Choice, choose, in_words
 from psfit.estimators.sizes import largest_size
 from psfit.estimators.stability import stability_of
 from psfit.estimators.training import Training
@@ -154,7 +154,7 @@ def _print(
     summary = model_summary(model, n_ranks)
     summary.facts.pop("warnings", None)  # they have gone to standard error
     if found := studies.get("validation"):
-        summary.facts["chosen"] = found._in_words()
+        summary.facts["chosen"] = in_words(found)
     tables = "best_subsets", "stability", "inference"
     others = [studies[name].summary() for name in tables if name in studies]
     show(summary, *others, *([profile_summary(profile, model.result)] if profile else []))

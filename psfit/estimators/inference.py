@@ -86,6 +86,7 @@ class Inference(Summarised):
             f"selection, by {self.n_splits} splits of the rows"
         )
         facts = {"intervals": f"all hold at once with {100 * (1 - self.alpha):g}% confidence"}
+        facts["chosen"] = "the share of the splits that chose the feature"
         if rest := self.p_values.size - len(rows):
             facts["not shown"] = f"{rest:,} without evidence of an effect"
         return Summary(title, ["feature", "estimate", "lower", "upper", "p", "chosen"], rows, facts)

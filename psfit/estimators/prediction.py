@@ -164,7 +164,12 @@ def _columns_used(
         theirs = Names(map(str, fitted[sources]))
         if all(name in offered for name in theirs):
             return columns_named(frame, theirs), []
-    validate_data(estimator, frame, reset=False, skip_check_array=True)
+    try:
+        validate_data(estimator, frame, reset=False, skip_check_array=True)
+    except ValueError as error:
+        if set(labels) == set(encoding.names or ()):
+            error.add_note("Pass X[model.feature_names_in_], or only the chosen columns.")
+        raise
     message = (
         "X has the fit's columns in another order, but labels that are not strings are matched "
         "by position. Restore the order, or make the labels strings"

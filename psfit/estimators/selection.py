@@ -120,12 +120,14 @@ class Validation:
     #: The winner is the smallest k within this many standard errors of the lowest score.
     margin: float = 0.0
 
-    def _in_words(self) -> str:
-        way = self.criterion.upper()
-        if self.fold_scores is not None:
-            way = f"{len(self.fold_scores)}-fold cross-validation"
-            way += f" of {self.scoring}" if self.scoring else ""
-        return f"k = {self.k} of {self.ks[0]} to {self.ks[-1]}, by {way}"
+
+def in_words(found: Validation) -> str:
+    """How k was chosen."""
+    way = found.criterion.upper()
+    if found.fold_scores is not None:
+        way = f"{len(found.fold_scores)}-fold cross-validation"
+        way += f" of {found.scoring}" if found.scoring else ""
+    return f"k = {found.k} of {found.ks[0]} to {found.ks[-1]}, by {way}"
 
 
 def choose(ready: Training, choice: Choice) -> tuple[Validation, Sizes, list[str]]:

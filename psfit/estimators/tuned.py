@@ -9,7 +9,7 @@ from psfit.estimators.cox import Survival
 from psfit.estimators.incomplete import folds_of_kept
 from psfit.estimators.preparing import training
 from psfit.estimators.regressor import Regression
-from psfit.estimators.selection import FITS_IN_A_CHOICE, Choice, choose
+from psfit.estimators.selection import FITS_IN_A_CHOICE, Choice, choose, in_words
 from psfit.estimators.settings import Settings
 from psfit.estimators.sizes import largest_size
 from psfit.estimators.studies import Path
@@ -31,7 +31,7 @@ class Tuned(SparseLinearModel):
     def summary(self) -> Summary:
         """The chosen features, how the fit went and how k was chosen."""
         summary = super().summary()
-        summary.facts["chosen"] = self.validation_._in_words()
+        summary.facts["chosen"] = in_words(self.validation_)
         return summary
 
     def _choice(self) -> Choice:
