@@ -172,3 +172,31 @@ def test_among_the_default_sizes_a_smaller_one_wins_by_a_margin():
         assert found.k == np.argmax(scores <= scores[best] + strict.errors[0, best] / 4)
         smaller += found.k < strict.k
     assert smaller
+
+
+@pytest.fixture
+def table(tmp_path):
+    X, y = rows()
+    frame = pd.DataFrame(X).add_prefix("x").assign(y=np.exp(y / 4), seen=1 * (X[:, 5] > -1))
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    return str(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--target y --scoring roc_auc", "'roc_auc' does not suit this model"),
+        ("--target y --scoring accuracy", "'accuracy' does not suit this model"),
+        ("--target seen --loss hinge --scoring neg_log_loss", "predict_proba"),
+        ("--target y --event seen --scoring roc_auc", "use 'concordance'"),
+        ("--target x0 --sample-weight y --scoring neg_max_error", "takes no sample_weight"),
+    ],
+)
+def test_a_scorer_that_does_not_suit_is_bad_input(table, capsys, options, words):
+    assert main(["fit", table, "--max-k", "1", "--l2", "0.1", *options.split()]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_a_scoring_function_must_take_any_weights():
+    with pytest.raises(ValueError, match="scoring function takes no sample_weight"):
+        SparseRegressorCV(**GRID, scoring=own_score).fit(*rows(), np.arange(150.0))

@@ -68,9 +68,25 @@ def held_out_scores(
             each = zip(etas, parameters, models.feasible, strict=True)
             for eta, theta, feasible in each if comm.rank == 0 else ():
                 estimator.result_.parameters = problem.parameters_of(theta)
-                X = eta[0] if len(eta) == 1 else eta.T
-                scores.append(-float(scorer(estimator, X, y, **by_row)) if feasible else np.inf)
+                fold = estimator, eta[0] if len(eta) == 1 else eta.T, y
+                scores.append(-_score(scoring, scorer, fold, by_row) if feasible else np.inf)
     return comm.broadcast(np.array(scores))
+
+
+def _score(scoring: Any, scorer: Any, arguments: tuple[Any, ...], by_row: dict[str, Any]) -> float:
+    """A scorer that does not suit the model or the weights is the user's mistake, and is named."""
+    try:
+        return float(scorer(*arguments, **by_row))
+    except (AttributeError, TypeError, ValueError) as error:
+        name = repr(scoring) if isinstance(scoring, str) else "function"
+        if isinstance(error, TypeError) and "argument 'sample_weight'" in str(error):
+            raise ValueError(
+                f"the rows have weights, but the scoring {name} takes no sample_weight"
+            ) from error
+        if not isinstance(scoring, str) or scoring == "concordance":
+            raise
+        cause = "use 'concordance'" if isinstance(arguments[0], Survival) else error
+        raise ValueError(f"the scoring {name} does not suit this model: {cause}") from error
 
 
 def _by_position(ready: Training) -> bool:
