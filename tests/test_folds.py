@@ -2,6 +2,7 @@
 
 import json
 import signal
+from contextlib import contextmanager
 
 import numpy as np
 import pandas as pd
@@ -113,11 +114,12 @@ def test_a_ridge_at_the_edge_of_its_grid_gets_a_warning():
     assert not SparseRegressorCV(ks=3, l2s=[0, 10]).fit(*rows()).result_.warnings
 
 
-def test_ctrl_c_keeps_the_best_model_so_far(monkeypatch):
-    (X, y), fold, calls = rows(), cross_validation._fold, []
+@contextmanager
+def ctrl_c_after(n_folds, monkeypatch):
+    fold, calls = cross_validation._fold, []
 
     def interrupted(*arguments):
-        if len(calls) == 2:
+        if len(calls) == n_folds:
             signal.raise_signal(signal.SIGINT)
         calls.append(fold(*arguments))
         return calls[-1]
@@ -125,11 +127,16 @@ def test_ctrl_c_keeps_the_best_model_so_far(monkeypatch):
     monkeypatch.setattr(cross_validation, "_fold", interrupted)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with pytest.warns(ConvergenceWarning, match="Ctrl-C ended the choice after 2 of 5 folds"):
-            model = SparseRegressorCV(l2s=0).fit(X, y)
+        yield
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_keeps_the_best_model_so_far(monkeypatch):
+    (X, y), words = rows(), "Ctrl-C ended the choice after 2 of 5 folds"
+    with ctrl_c_after(2, monkeypatch), pytest.warns(ConvergenceWarning, match=words):
+        model = SparseRegressorCV(l2s=0).fit(X, y)
     assert model.k_ >= 2
     np.testing.assert_allclose(model.coef_, SparseRegressor(model.k_).fit(X, y).coef_)
 
@@ -200,3 +207,12 @@ def test_a_scorer_that_does_not_suit_is_bad_input(table, capsys, options, words)
 def test_a_scoring_function_must_take_any_weights():
     with pytest.raises(ValueError, match="scoring function takes no sample_weight"):
         SparseRegressorCV(**GRID, scoring=own_score).fit(*rows(), np.arange(150.0))
+
+
+def test_repeats_that_are_cut_short_have_the_errors_of_those_that_were_done(monkeypatch):
+    whole = SparseRegressorCV(**GRID, n_repeats=2).fit(*rows())
+    with ctrl_c_after(10, monkeypatch), pytest.warns(ConvergenceWarning, match="10 of 50 folds"):
+        cut = SparseRegressorCV(**GRID, n_repeats=10).fit(*rows())
+    np.testing.assert_allclose(cut.validation_.errors, whole.validation_.errors)
+    assert "by 2 repeats of 5-fold cross-validation" in str(whole.summary())
+    assert "by 10 of the folds of 10 repeats of 5-fold" in str(cut.summary())

@@ -119,13 +119,18 @@ class Validation:
     scoring: str | None = None
     #: The winner is the smallest k within this many standard errors of the lowest score.
     margin: float = 0.0
+    #: The folds in each repeat, and the repeats, whether or not all were scored.
+    _planned: tuple[int, int] | None = field(default=None, repr=False)
 
 
 def in_words(found: Validation) -> str:
     """How k was chosen."""
     way = found.criterion.upper()
     if found.fold_scores is not None:
-        way = f"{len(found.fold_scores)}-fold cross-validation"
+        done = len(found.fold_scores)
+        n_folds, n_repeats = found._planned or (done, 1)
+        way = f"{n_repeats} repeats of " * (n_repeats > 1) + f"{n_folds}-fold cross-validation"
+        way = f"{done} of the folds of " * (done < n_folds * n_repeats) + way
         way += f" of {found.scoring}" if found.scoring else ""
     return f"k = {found.k} of {found.ks[0]} to {found.ks[-1]}, by {way}"
 
@@ -166,12 +171,16 @@ def _chosen(ready: Training, choice: Choice, groups: Any) -> tuple[Validation, S
                 "The rows look sorted, so that the folds differ from each other and may mislead. "
                 "Set shuffle=True. If the rows are a time series, pass a TimeSeriesSplit as cv."
             )
-        by_fold = by_fold[:, ::-1]
+        by_fold, n_folds = by_fold[:, ::-1], len(splits) // choice.n_repeats
         with np.errstate(invalid="ignore"):
             # Repeats use the same rows again, so they do not shrink the error.
-            errors = by_fold.std(axis=0) / np.sqrt(max(len(by_fold) / choice.n_repeats - 1, 1))
+            errors = by_fold.std(axis=0) / np.sqrt(max(min(len(by_fold), n_folds) - 1, 1))
         validation = replace(
-            validation, scores=by_fold.mean(axis=0), errors=errors, fold_scores=by_fold
+            validation,
+            scores=by_fold.mean(axis=0),
+            errors=errors,
+            fold_scores=by_fold,
+            _planned=(n_folds, choice.n_repeats),
         )
         problem = problem_for(ready, plan)
     else:
