@@ -216,3 +216,12 @@ def test_repeats_that_are_cut_short_have_the_errors_of_those_that_were_done(monk
     np.testing.assert_allclose(cut.validation_.errors, whole.validation_.errors)
     assert "by 2 repeats of 5-fold cross-validation" in str(whole.summary())
     assert "by 10 of the folds of 10 repeats of 5-fold" in str(cut.summary())
+
+
+def test_the_command_checks_nothing_after_ctrl_c(table, capsys, monkeypatch):
+    options = "--target y --l2 0 --infer --stability 5 --n-best 2 --json"
+    with ctrl_c_after(2, monkeypatch):
+        assert main(["fit", table, *options.split()]) == 0
+    printed = capsys.readouterr()
+    assert not json.loads(printed.out).keys() & {"inference", "stability", "best_subsets"}
+    assert "the model was not checked" in printed.err

@@ -131,6 +131,11 @@ def _fit(
         model = sizes.model(sizes.ks.index(validation.k))
         model.result.warnings = [*model.result.warnings, *notes]
         studies = {"path": sizes, "validation": validation}
+    checks = args.n_best or args.stability or splitting
+    if checks and ready.comm.broadcast(ready.driver.interrupted):  # their searches would be cut too
+        left_out = "Ctrl-C ended the fit, so the model was not checked."
+        model.result.warnings = [*model.result.warnings, left_out]
+        return model, studies
     if args.n_best:
         k, l2, earlier = model.settings["k"], model.settings["l2"], model.result.warnings
         studies["best_subsets"], notes = ranking_of(ready, k, l2, args.n_best, model.result)
