@@ -346,3 +346,11 @@ def test_the_command_on_ranks(table):
     job = launching.psfit(*table, "-k", 3, "--infer", "--splits", 4, "--json", ranks=2)
     assert job.returncode == 0, job.stderr
     assert_printed(job.stdout, infer(SparseRegressor(3), X, Y, n_splits=4))
+
+
+def test_a_fitted_models_offset_and_strata_are_missed():
+    by_row = {"offset": X[:, 2], "strata": X[:, 3] > 3}
+    model = SparseCox(4).fit(X, SURVIVAL, **by_row)
+    with pytest.warns(UserWarning, match="fitted with offset and strata, but this call has none"):
+        infer(model, X, SURVIVAL, n_splits=2)
+    assert_same(*(infer(each, X, SURVIVAL, n_splits=2, **by_row) for each in (model, clone(model))))

@@ -239,4 +239,19 @@ def _inputs(
             raise ValueError("a generator of folds can be used only once: make cv a list")
         inspect.signature(getattr(estimator, method)).bind(X, y, **fit_arguments)
         twin = estimator.__sklearn_clone__()
+    if forgotten := _forgotten(estimator, fit_arguments):
+        message = (
+            f"The estimator was fitted with {forgotten}, but this call has none, so it is about "
+            "another model. Pass all the arguments of fit again."
+        )
+        warnings.warn(message, UserWarning, stacklevel=3)
     return twin._inputs(X, y, comm, fit_arguments)
+
+
+def _forgotten(estimator: SparseLinearModel, fit_arguments: dict[str, Any]) -> str:
+    """The arguments that a fitted estimator is known to have had, and that are not among these."""
+    if not estimator.__sklearn_is_fitted__():
+        return ""
+    model = estimator._model
+    had = {"offset": model.offset, "strata": model.baseline and model.baseline.labels}
+    return " and ".join(name for name in had if had[name] and name not in fit_arguments)
