@@ -88,3 +88,18 @@ def test_a_notebook_shortens_a_large_model():
     assert "71 rows by 20; summary() shows them all" in html
     assert all(f">{name}</t" in html for name in ("x0", "x69", "(intercept)", "y0"))
     assert not any(f">{name}</t" in html for name in ("x35", "y19"))
+
+
+@pytest.mark.parametrize(
+    ("loss", "setting", "words"),
+    [
+        ("tweedie", {"power": 1.5}, "power      1.5"),
+        (psfit.losses.Tweedie(1.2), {"power": 1.2}, "power      1.2"),
+        (psfit.losses.Quantile(0.9), {"quantile": 0.9}, "0.9 quantile of y"),
+    ],
+)
+def test_a_stored_model_names_its_power_or_quantile(command, tmp_path, loss, setting, words):
+    X, path = np.random.default_rng(0).uniform(size=(50, 3)), tmp_path / "model.json"
+    psfit.save(psfit.SparseRegressor(1, loss=loss).fit(X[:, 1:], X[:, 0]), path)
+    assert words in command("show", path).out
+    assert setting.items() <= json.loads(command("show", path, "--json").out).items()

@@ -6,6 +6,7 @@ import numpy as np
 
 from psfit.estimators.inference import Inference
 from psfit.io.model_file import Model, summary
+from psfit.io.model_summary import loss_setting
 
 
 def as_json(model: Model) -> dict[str, Any]:
@@ -23,6 +24,7 @@ def as_json(model: Model) -> dict[str, Any]:
         "k": model.settings["k"],
         "l2": model.settings["l2"],
         "loss": model.loss,
+        **loss_setting(model),
         "classes": None if model.classes is None else model.classes.tolist(),
         **summary(result),
         "gap": result.gap,

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from psfit.io.model_file import Model
 from psfit.kernels.arrays import Floats
+from psfit.problems.losses import ADJUSTABLE
 from psfit.solvers.summary import Summary
 
 # What a notebook shows of a model unless it is asked for the summary.
@@ -38,15 +40,23 @@ def coefficients_of(model: Model) -> Coefficients:
     return Coefficients(outputs, features, constants)
 
 
+def loss_setting(model: Model) -> dict[str, Any]:
+    """The "quantile" or Tweedie's "power", without which the loss's name does not say enough."""
+    if model.loss not in ("quantile", "tweedie"):
+        return {}
+    kind, given = ADJUSTABLE[model.loss], model.settings["loss"]
+    name = kind.setting
+    value = given.get(name) if isinstance(given, dict) else getattr(kind(), name)
+    return {} if value is None else {name: value}  # a user's subclass does not store it
+
+
 def model_summary(model: Model, n_ranks: int = 1) -> Summary:
     """The chosen features with their coefficients, and how the fit went."""
     result, encoding, subject = model.result, model.encoding, model.target or "y"
     if model.loss == "ordinal":
         subject = f"log-odds of a higher {subject}"
     elif model.loss == "quantile":
-        loss = model.settings["loss"]
-        quantile = loss.get("quantile", "a") if isinstance(loss, dict) else 0.5
-        subject = f"{quantile} quantile of {subject}"
+        subject = f"{loss_setting(model).get('quantile', 'a')} quantile of {subject}"
     elif model.classes is not None and len(model.classes) == 2 and not model.outputs:
         kind = "log-odds of" if model.loss == "logistic" else "score for"
         subject = f"{kind} {subject} = {model.classes[1]}"
@@ -66,6 +76,8 @@ def model_summary(model: Model, n_ranks: int = 1) -> Summary:
     facts["objective"] += f" ({model.loss} loss, l2 = {model.settings['l2']:g})"
     if dispersion := model.parameters.get("dispersion"):
         facts["dispersion"] = f"{dispersion:.6g}"
+    if power := loss_setting(model).get("power"):
+        facts["power"] = f"{power:g}"
     if result.lower_bound is None and model.settings["loss"] not in _WITHOUT_PROOF:
         facts["bound"] += '; the solver "exact" looks for one'
     if encoding.origin.units and (units := model.needed_origin().units):
