@@ -31,11 +31,13 @@ SAMPLE = [
     "test_consensus.py",  # cvxpy
     "test_estimators.py",  # scikit-learn, pandas, threadpoolctl
     "test_formats.py",  # pyarrow, h5py
+    "test_inspection.py::test_public_data_draw_no_warning",  # Parquet as others write it
     "test_kernels.py",  # numba, scipy
     "test_layouts.py",  # calamine
     "test_model_files.py",
     "test_outer.py",  # SCIP, HiGHS
     "test_plots.py",  # matplotlib
+    "test_proofs.py::test_ctrl_c_returns_a_model_and_a_bound",  # HiGHS's callbacks
     "test_text_files.py",  # pyarrow, Beautiful Soup
 ]
 # Any of these could lead a program back to the checkout, or to kernels compiled elsewhere.
