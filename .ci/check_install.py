@@ -25,7 +25,6 @@ VERSIONS = {
 }
 # Tests that between them use every dependency, for the lowest versions.
 SAMPLE = [
-    "test_cli.py::test_long_fits_show_progress",  # rich
     "test_cli.py::test_names_are_not_markup_or_terminal_codes",
     "test_cli.py::test_path_prints_every_size",
     "test_consensus.py",  # cvxpy
@@ -37,6 +36,7 @@ SAMPLE = [
     "test_model_files.py",
     "test_outer.py",  # SCIP, HiGHS
     "test_plots.py",  # matplotlib
+    "test_progress.py::test_it_stays_alive_while_nothing_reports",  # rich
     "test_proofs.py::test_ctrl_c_returns_a_model_and_a_bound",  # HiGHS's callbacks
     "test_text_files.py",  # pyarrow, Beautiful Soup
 ]
@@ -57,7 +57,7 @@ def check(python, source, versions, folder):
     run(*UV, "pip", "install", "--python", own, *wanted, folder=folder)
     run(own, shutil.copy(ROOT / ".ci" / "installed_job.py", folder), ROOT, folder=folder)
     if versions == "lowest" and source.endswith(".whl"):
-        run(*UV, "pip", "install", "--python", own, "pytest", folder=folder)
+        run(*UV, "pip", "install", "--python", own, "pytest", "nbclient", folder=folder)
         # Away from the checkout, the tests import the installed psfit.
         shutil.copytree(ROOT / "tests", folder / "tests")
         shutil.copy(ROOT / "pyproject.toml", folder)

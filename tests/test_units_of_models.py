@@ -321,4 +321,4 @@ def test_or_library_portfolios_at_a_node_limit(data_dir, index):
     result = solve(problem, DiHOA(node_limit=5))
     assert result.lower_bound <= case["best_known"] * (1 + 1e-7)
     assert result.x @ S @ result.x == pytest.approx(case["best_known"], rel=1e-4)
-    assert max(limit.violation().max() for limit in limits) < 1e-7
+    assert max(np.max(limit.violation()) for limit in limits) < 1e-7
