@@ -57,7 +57,7 @@ def check(python, source, versions, folder):
     run(*UV, "pip", "install", "--python", own, *wanted, folder=folder)
     run(own, shutil.copy(ROOT / ".ci" / "installed_job.py", folder), ROOT, folder=folder)
     if versions == "lowest" and source.endswith(".whl"):
-        run(*UV, "pip", "install", "--python", own, "pytest", "nbclient", folder=folder)
+        run(*UV, "pip", "install", "--python", own, "pytest", "nbclient", "openpyxl", folder=folder)
         # Away from the checkout, the tests import the installed psfit.
         shutil.copytree(ROOT / "tests", folder / "tests")
         shutil.copy(ROOT / "pyproject.toml", folder)
